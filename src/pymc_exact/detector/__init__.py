@@ -1,0 +1,1 @@
+"""The only reader of PyTensor graphs: a model in, its structure and rows out."""

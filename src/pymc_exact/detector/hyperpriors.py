@@ -1,0 +1,174 @@
+"""The hyperparameters: PyMC's own transforms and priors, evaluated in batches."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from pymc.distributions import transforms
+from pymc.distributions.distribution import support_point
+from pymc.distributions.truncated import TruncatedRV
+from pytensor.graph.basic import Variable
+
+from pymc_exact.detector import algebra as al
+from pymc_exact.detector import expr as ex
+from pymc_exact.detector import named_dims
+from pymc_exact.detector.expr import Program, Value, symbolic
+from pymc_exact.detector.trace import Tracer
+from pymc_exact.gaussian.arrays import Array
+
+_FREE = " unconstrained"
+
+
+@dataclass(frozen=True)
+class Hyperparameter:
+    """One variable: continuous, on `axes` unconstrained axes, or discrete."""
+
+    rv: Variable
+    value: Value
+    transform: Any = None
+    free: Value = None
+    """The unconstrained value, as a function of the natural one."""
+    support: Array | None = None
+    restricted: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.rv.name
+
+    @property
+    def axes(self) -> int:
+        return 0 if self.support is not None else self.free.size
+
+    @property
+    def log_states(self) -> float:
+        return 0 if self.support is None else self.value.size * np.log(len(self.support))
+
+
+def is_zero_sum(transform: Any, axes: tuple[int, ...]) -> bool:
+    """Whether a transform is no more than a ZeroSumNormal's own."""
+    given = getattr(transform, "zerosum_axes", getattr(transform, "dims", ()))
+    return type(transform).__name__ == "ZeroSumTransform" and len(given) == len(axes)
+
+
+def describe(tracer: Tracer, rv: Variable, transform: Any) -> Hyperparameter:
+    """How to cover all the values of a free variable."""
+    plain, value = named_dims.plain(rv)[0], tracer(rv)
+    if not rv.dtype.startswith("float"):
+        return Hyperparameter(rv, value, support=_support(tracer, plain))
+    usual = transforms._default_transform(plain.owner.op, plain)
+    restricted = transform is not None and transform.name != getattr(usual, "name", "")
+    if plain is rv:
+        # An interval that the user wrote can cut more than the usual one.
+        bounds = [getattr(getattr(t, "args_fn", None), "__code__", None) for t in (transform, usual)]
+        restricted |= transform is not None and bounds[0] is not bounds[1]
+        transform = transform or usual
+        if transform is transforms.circular:
+            transform = transforms.Interval(-np.pi, np.pi)
+    free = value if transform is None else tracer(transform.forward(rv, *rv.owner.inputs))
+    return Hyperparameter(rv, value, transform, free, restricted=restricted)
+
+
+def _support(tracer: Tracer, rv: Variable) -> Array:
+    op = rv.owner.op
+    name = getattr(op, "_print_name", ("",))[0]
+    given = [tracer(p) for p in op.dist_params(rv.owner)]
+    if isinstance(op, TruncatedRV):
+        low, high = given[-2:]
+        low = 0 if not symbolic(low) and np.isinf(low).all() and "Laplace" not in name else low
+    elif name == "Categorical":
+        low, high = 0, given[0].shape[-1] - 1
+    elif name == "Bernoulli":
+        low, high = 0, 1
+    elif name == "DiscreteUniform":
+        low, high = given
+    elif name in ("Binomial", "BetaBinomial"):
+        low, high = 0, given[0]
+    elif name == "HyperGeometric":
+        low, high = 0, given[2]
+    else:
+        low, high = -np.inf, np.inf
+    if symbolic(low, high) or not np.isfinite(np.max(high) - np.min(low)):
+        raise NotImplementedError("a discrete unknown needs a known, finite range of values")
+    return np.arange(int(np.min(low)), int(min(np.max(high), np.min(low) + 1e6)) + 1)
+
+
+class Space:
+    """All the hyperparameters, as unconstrained axes and a list of discrete states."""
+
+    def __init__(
+        self, tracer: Tracer, variables: Sequence[Hyperparameter], priors: Sequence[Value]
+    ) -> None:
+        """`priors` are the terms of the log density that involve θ alone and no data."""
+        self.variables = variables
+        self._prior = Program([al.total(term) for term in priors])
+        self._steps: list[tuple[Hyperparameter, slice, Program | None]] = []
+        discrete = [h for h in variables if h.support is not None]
+        options = [h.support for h in discrete for _ in range(h.value.size)]
+        self.states = np.array(list(itertools.product(*options)), np.int64)  # type: ignore[arg-type]
+        self.names = [h.name for h in variables for _ in range(h.axes)]
+        self.logarithmic = np.zeros(len(self.names), bool)
+        self.start = np.zeros(len(self.names))
+        axis, column, typical = 0, 0, dict[str, Array]()
+        for h in variables:
+            if h.support is not None:
+                place, column = slice(column, column + h.value.size), column + h.value.size
+                self._steps.append((h, place, None))
+                typical[h.name] = self.states[[len(self.states) // 2], place].reshape(1, *h.value.shape)
+                continue
+            place, axis = slice(axis, axis + h.axes), axis + h.axes
+            self._steps.append((h, place, _constrain(tracer, h)))
+            self.logarithmic[place] = h.transform is not None and "zerosum" not in h.transform.name
+            self.start[place] = _typical(tracer, h, typical)
+            typical[h.name] = self._natural(self._steps[-1], self.start[None], typical)[0]
+        self.work = self._prior.work + 20 * len(self.names)
+
+    def _natural(
+        self, step: tuple[Hyperparameter, slice, Program | None], u: Array, values: dict[str, Array]
+    ) -> list[Any]:
+        h, place, program = step
+        free = u[:, place].reshape(len(u), *h.free.shape)
+        return program({**values, _FREE: free}, len(u)) if program else [free, 0.0]
+
+    def __call__(self, u: Array, state: Array) -> tuple[dict[str, Array], Array]:
+        """Each variable's natural values at some nodes, and the log Jacobian."""
+        values: dict[str, Array] = {}
+        jacobian = np.zeros(len(u))
+        for step in self._steps:
+            h, place, _ = step
+            if h.support is not None:
+                values[h.name] = self.states[state, place].reshape(len(u), *h.value.shape)
+            else:
+                values[h.name], log_slope = self._natural(step, u, values)
+                jacobian += log_slope
+        return values, jacobian
+
+    def log_prior(self, values: dict[str, Array], count: int) -> Array:
+        """The log prior density in natural coordinates."""
+        return sum(self._prior(values, count), np.zeros(count))
+
+
+def _constrain(tracer: Tracer, h: Hyperparameter) -> Program | None:
+    if h.transform is None:
+        return None
+    inputs = h.rv.owner.inputs
+    like = h.transform.forward(h.rv, *inputs)
+    free = tracer.placeholder(like, ex.variable(_FREE, h.free.shape, 0))
+    value = tracer(h.transform.backward(free, *inputs))
+    return Program([value, al.total(tracer(h.transform.log_jac_det(free, *inputs)))])
+
+
+def _typical(tracer: Tracer, h: Hyperparameter, earlier: dict[str, Array]) -> Array:
+    """PyMC's starting point, unconstrained. Gaussian parents count as zero."""
+    rv, axes = named_dims.plain(h.rv)
+    try:
+        point = tracer(support_point(rv))
+    except NotImplementedError:
+        return np.zeros(h.axes)
+    point = ex.broadcast(ex.transpose(ex.padded(point, rv.ndim), axes), h.value.shape)
+    inputs = [node for node in ex.ancestry([point, h.free]) if node.op == "input"]
+    values = {node.info: np.zeros((1, *node.shape)) for node in inputs} | earlier
+    values[h.name] = Program([point])(values, 1)[0].astype(float)
+    start = Program([h.free])(values, 1)[0].ravel()
+    return np.where(np.isfinite(start), start, 0)

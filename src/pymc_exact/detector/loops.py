@@ -1,0 +1,181 @@
+"""`scan`: a long loop that is linear in its state becomes one banded solve.
+
+Any other loop is unrolled, so that the ordinary rules judge each of its steps.
+"""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pytensor
+from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.replace import vectorize_graph
+
+from pymc_exact.detector import algebra as al
+from pymc_exact.detector import expr as ex
+from pymc_exact.detector.degree import Linearity
+from pymc_exact.detector.expr import Value, symbolic
+
+if TYPE_CHECKING:
+    from pymc_exact.detector.trace import Tracer
+
+_SHORT = 32
+_WIDEST_STATE = 32
+MAX_UNROLLED = 5_000
+
+
+@dataclass(frozen=True)
+class _State:
+    """A recurrent output: the inner input for each tap, and the values before step 0."""
+
+    taps: dict[int, Variable]
+    start: Value
+    update: Variable
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.start.shape[1:]
+
+    @property
+    def size(self) -> int:
+        return int(np.prod(self.shape))
+
+
+@dataclass(frozen=True)
+class _Loop:
+    tracer: "Tracer"
+    steps: int
+    sequences: dict[Variable, Value]
+    fixed: dict[Variable, Value]
+    states: list[_State]
+    extras: list[Variable]
+
+    def unrolled(self) -> list[Value]:
+        if self.steps > MAX_UNROLLED:
+            raise NotImplementedError(
+                f"a scan of over {MAX_UNROLLED:,} steps must be linear in its state"
+            )
+        outputs = [state.update for state in self.states] + self.extras
+        history = [
+            [ex.index(state.start, k) for k in range(state.start.shape[0])]
+            for state in self.states
+        ] + [[] for _ in self.extras]
+        for step in range(self.steps):
+            inputs = {var: _row(seq, step) for var, seq in self.sequences.items()}
+            for state, past in zip(self.states, history, strict=False):
+                inputs |= {var: past[tap] for tap, var in state.taps.items()}
+            values = self.tracer.inner(inputs | self.fixed, outputs)
+            for past, value in zip(history, values, strict=True):
+                past.append(value)
+        return [ex.stack(past) for past in history]
+
+    def at_once(
+        self, outputs: list[Variable], past: dict[Variable, Value]
+    ) -> list[Value]:
+        """Some inner outputs at every step, given each state input at every step."""
+        timed = self.sequences | past
+        batched = {v: v.type.clone(shape=(x.shape[0] if x.shape[0] == 1 else None, *v.type.shape))()
+                   for v, x in timed.items()}  # fmt: skip
+        inputs = {batched[var]: value for var, value in timed.items()} | self.fixed
+        values = self.tracer.inner(inputs, vectorize_graph(outputs, batched))
+        return [ex.padded(v, out.ndim + 1) for v, out in zip(values, outputs, strict=True)]
+
+    def is_linear(self) -> bool:
+        """Whether the updates are affine in the states, all else held fixed."""
+        every = [*self.sequences.values(), *self.fixed.values()]
+        bit = 2 << max([ex.deps(value).bit_length() for value in every], default=0)
+        inputs = {var: _row(seq, 0) for var, seq in self.sequences.items()} | self.fixed
+        for state in self.states:
+            inputs |= dict.fromkeys(state.taps.values(), ex.variable("", state.shape, bit))
+        proof = Linearity(bit, lambda bits: 1)
+        updates = self.tracer.inner(inputs, [state.update for state in self.states])
+        proof.require([(update, 1, "") for update in updates])
+        return proof.gaussian == bit
+
+    def solved(self) -> list[Value]:
+        """With the states side by side, y[t] = Σ A[t, lag] y[t - lag] + drive[t]."""
+        states, steps = self.states, self.steps
+        paths = self._paths() if states else []
+        past = {
+            var: ex.index(path, np.s_[state.start.shape[0] + tap :])
+            for state, path in zip(states, paths, strict=True)
+            for tap, var in state.taps.items()
+        }
+        past = {var: ex.index(value, np.s_[:steps]) for var, value in past.items()}
+        extras = self.at_once(self.extras, past) if self.extras else []
+        return paths + [ex.broadcast(v, (steps, *v.shape[1:])) for v in extras]
+
+    def _paths(self) -> list[Value]:
+        states, steps = self.states, self.steps
+        starts = np.cumsum([0] + [state.size for state in states])
+        width, lags = starts[-1], max(state.start.shape[0] for state in states)
+        inputs = [(k, t, v) for k, s in enumerate(states) for t, v in s.taps.items()]
+        zeros = {var: np.zeros((1, *states[k].shape)) for k, _, var in inputs}
+        drives = []
+        updates = self.at_once([state.update for state in states], zeros)
+        for state, update in zip(states, updates, strict=True):
+            blank = np.zeros((lags - state.start.shape[0], *state.shape))
+            update = ex.broadcast(update, (steps, *state.shape))
+            drive = ex.concatenate([blank, state.start, update])
+            drives.append(ex.reshape(drive, (lags + steps, state.size)))
+
+        slopes, places = [], []
+        scalars = [s.update.flatten()[i] for s in states for i in range(s.size)]
+        for row, scalar in enumerate(scalars):
+            gradients = pytensor.grad(
+                scalar, [var for *_, var in inputs], disconnected_inputs="ignore"
+            )
+            values = self.at_once(gradients, zeros)
+            for (k, tap, _), slope in zip(inputs, values, strict=True):
+                slopes.append(ex.reshape(slope, (-1, states[k].size)))
+                back = row - tap * width - np.arange(starts[k], starts[k + 1])
+                places.append((row, back - 1))
+
+        def banded(*blocks: Value) -> Value:
+            band = np.zeros((lags + steps, width, (lags + 1) * width - 1), blocks[0].dtype)
+            for (row, columns), block in zip(places, blocks, strict=True):
+                band[lags:, row, columns] = block
+            return band.reshape(-1, band.shape[-1])
+
+        drive = ex.reshape(ex.concatenate(drives, 1), (-1, 1))
+        path = ex.reshape(al.solve(ex.rearrange(banded, slopes), drive, "band"), (-1, width))
+        return [
+            ex.reshape(
+                ex.index(path, np.s_[lags - s.start.shape[0] :, a:b]), (-1, *s.shape)
+            )
+            for s, a, b in zip(states, starts, starts[1:], strict=False)
+        ]
+
+
+def _row(sequence: Value, step: int) -> Value:
+    """One step of a sequence, at a cost that does not grow with its length."""
+    if not symbolic(sequence):
+        return np.asarray(sequence[step])
+    size = sequence.size // sequence.shape[0]
+    positions = np.arange(step * size, (step + 1) * size).reshape(sequence.shape[1:])
+    return ex.gather([sequence], positions)
+
+
+def translate(tracer: "Tracer", node: Apply, args: list[Value]) -> list[Value]:
+    """The outputs of a Scan node."""
+    op, info = node.op, node.op.info
+    if info.as_while or info.n_mit_mot or info.n_untraced_sit_sot or symbolic(args[0]):
+        raise NotImplementedError(
+            "a scan must run for a fixed number of steps and draw no random numbers"
+        )
+    steps, outer = int(args[0]), iter(args[1:])
+    inputs, outputs = iter(op.inner_inputs), iter(op.inner_outputs)
+    sequences = {
+        next(inputs): ex.index(next(outer), np.s_[:steps]) for _ in range(info.n_seqs)
+    }
+    states = []
+    for taps in info.tap_array:
+        start = ex.index(next(outer), np.s_[: -min(taps)])
+        states.append(_State({t: next(inputs) for t in taps}, start, next(outputs)))
+    fixed = dict(zip(inputs, list(outer)[info.n_nit_sot :], strict=True))
+    loop = _Loop(tracer, steps, sequences, fixed, states, list(outputs))
+    real = all(state.update.dtype.startswith("float") for state in states)
+    narrow = sum(state.size for state in states) <= _WIDEST_STATE
+    if steps > _SHORT and real and narrow and loop.is_linear():
+        return loop.solved()
+    return loop.unrolled()

@@ -1,0 +1,129 @@
+"""Rules for the Ops that PyTensor batches with Blockwise: solves and convolutions.
+
+Each takes operands whose leading axes are the batch.
+"""
+
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph.basic import Apply
+from pytensor.tensor.linalg.constructors import BlockDiagonal
+from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
+from pytensor.tensor.linalg.inverse import MatrixInverse
+from pytensor.tensor.linalg.solvers.general import Solve
+from pytensor.tensor.linalg.solvers.lstsq import Lstsq, TensorSolve
+from pytensor.tensor.linalg.solvers.psd import CholeskySolve
+from pytensor.tensor.linalg.solvers.triangular import SolveTriangular
+from pytensor.tensor.linalg.summary import Det
+from pytensor.tensor.signal.conv import Convolve1d, Convolve2d
+
+from pymc_exact.detector import algebra as al
+from pymc_exact.detector import expr as ex
+from pymc_exact.detector.expr import Value, symbolic
+from pymc_exact.detector.rules import black_box, moves, rule
+from pymc_exact.gaussian.arrays import Array
+
+BATCHED = (
+    pt.math.Dot,
+    Cholesky,
+    MatrixInverse,
+    Det,
+    Solve,
+    SolveTriangular,
+    CholeskySolve,
+    Convolve1d,
+    Convolve2d,
+)
+
+
+def _core(node: Apply) -> Any:
+    return getattr(node.op, "core_op", node.op)
+
+
+def _solve_upper(upper: Value, right: Value) -> Value:
+    backwards = np.s_[..., ::-1, :]
+    lower = ex.index(upper, np.s_[..., ::-1, ::-1])
+    return ex.index(al.solve(lower, ex.index(right, backwards), "lower"), backwards)
+
+
+def _mirrored(lower: bool, a: Array) -> Array:
+    a = a if lower else a.mT
+    return np.tril(a) + np.tril(a, -1).mT
+
+
+@rule(Cholesky)
+def _cholesky(node: Apply, x: Value) -> Value:
+    return al.cholesky(x) if _core(node).lower else al.swap(al.cholesky(al.swap(x)))
+
+
+@rule(MatrixInverse)
+def _inverse(node: Apply, x: Value) -> Value:
+    return al.inverse(x)
+
+
+@rule(Det)
+def _determinant(node: Apply, x: Value) -> Value:
+    return al.function("a determinant", np.linalg.det, [x], x.shape[:-2])
+
+
+@rule(Solve, SolveTriangular, CholeskySolve)
+def _solve(node: Apply, a: Value, b: Value) -> Value:
+    op = _core(node)
+    right = ex.reshape(b, (*b.shape, 1)) if op.b_ndim == 1 else b
+    size = a.shape[-1]
+    if type(op) is CholeskySolve:
+        lower = a if op.lower else al.swap(a)
+        out = _solve_upper(al.swap(lower), al.solve(lower, right, "lower"))
+    elif type(op) is SolveTriangular:
+        if op.unit_diagonal:
+            a = al.where(np.eye(size, dtype=bool), np.ones(()), a)
+        out = al.solve(a, right, "lower") if op.lower else _solve_upper(a, right)
+    else:
+        # A stated structure decides which entries LAPACK reads.
+        if op.assume_a in ("sym", "her", "pos"):
+            a = ex.rearrange(lambda m: _mirrored(op.lower, m), [a])
+        elif op.assume_a != "gen":
+            reach = {"diagonal": 0, "tridiagonal": 1}.get(op.assume_a, size)
+            a = ex.rearrange(lambda m: np.tril(np.triu(m, -reach), reach), [a])
+        out = al.solve(a, right)
+    return ex.reshape(out, out.shape[:-1]) if op.b_ndim == 1 else out
+
+
+@rule(TensorSolve)
+def _tensor_solve(node: Apply, a: Value, b: Value) -> Any:
+    if node.op.axes is not None:
+        return black_box(node, a, b)
+    out = al.solve(ex.reshape(a, (b.size, b.size)), ex.reshape(b, (b.size, 1)))
+    return ex.reshape(out, a.shape[b.ndim :])
+
+
+@rule(Lstsq)
+def _least_squares(node: Apply, a: Value, b: Value, cutoff: Value) -> list[Value]:
+    outputs = black_box(node, a, b, cutoff)
+    if not symbolic(a, cutoff):
+        solver = np.linalg.lstsq(a, np.eye(len(a)), float(cutoff))[0]
+        solution = al.matmul(solver, ex.reshape(b, (len(a), -1)))
+        outputs[0] = ex.reshape(solution, outputs[0].shape)
+    return outputs
+
+
+@rule(Convolve1d, Convolve2d)
+def _convolve(node: Apply, signal: Value, kernel: Value, full: Value) -> Value:
+    """Each output is a window of the longer operand times the shorter one."""
+    count = 1 if type(_core(node)) is Convolve1d else 2
+    if np.prod(signal.shape[-count:]) < np.prod(kernel.shape[-count:]):
+        signal, kernel = kernel, signal
+    extent, axes = kernel.shape[-count:], tuple(range(-count, 0))
+
+    def windows(a: Array) -> Array:
+        if full.all():
+            a = np.pad(a, [(0, 0)] * (a.ndim - count) + [(n - 1,) * 2 for n in extent])
+        view = np.lib.stride_tricks.sliding_window_view(a, extent, axes)
+        return np.flip(view, axes)
+
+    taps = ex.reshape(kernel, (*kernel.shape[:-count], *[1] * count, *extent))
+    return al.total(al.multiply(ex.rearrange(windows, [signal]), taps), axes)
+
+
+rule(BlockDiagonal)(moves(None))

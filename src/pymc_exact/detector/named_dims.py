@@ -1,0 +1,54 @@
+"""`pymc.dims` graphs, reduced to ordinary tensors by PyTensor's own lowering.
+
+PyTensor's `xtensor` package is imported only for a model that already uses it.
+"""
+
+from typing import Any
+
+from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.replace import graph_replace
+from pytensor.graph.rewriting.db import RewriteDatabaseQuery
+from pytensor.tensor.elemwise import DimShuffle
+
+
+def is_named(op: Any) -> bool:
+    """Whether an Op works on named dimensions."""
+    return type(op).__module__.startswith("pytensor.xtensor")
+
+
+def is_draw(op: Any) -> bool:
+    """Whether an Op is a random variable with named dimensions."""
+    return is_named(op) and type(op).__name__ == "XRV"
+
+
+def lowered(node: Apply) -> tuple[list[Variable], list[Variable]]:
+    """The inputs and outputs of a graph of tensor Ops that does what the node does."""
+    from pytensor.xtensor.rewriting.utils import lower_xtensor_db
+
+    inputs = [v if isinstance(v, Constant) else v.type() for v in node.inputs]
+    outputs = node.op.make_node(*inputs).outputs
+    graph = FunctionGraph(outputs=outputs, clone=False)
+    lower_xtensor_db.query(RewriteDatabaseQuery(["minimum_compile"])).rewrite(graph)
+    if graph.outputs[-1] is outputs[-1]:
+        raise NotImplementedError(f"PyTensor cannot lower {node.op}")
+    return inputs, list(graph.outputs)
+
+
+def plain(rv: Variable) -> tuple[Variable, tuple[int, ...]]:
+    """A random variable as a tensor, and which of its axes each of `rv`'s axes is."""
+    if not is_named(rv.owner.op):
+        return rv, tuple(range(rv.ndim))
+    draw = rv
+    while not is_draw(draw.owner.op) and is_named(draw.owner.op):
+        names, draw = draw.type.dims, draw.owner.inputs[0]
+    if is_named(draw.owner.op):
+        names = draw.type.dims
+        inputs, outputs = lowered(draw.owner)
+        actual = {a: b for a, b in zip(inputs, draw.owner.inputs, strict=True) if a is not b}
+        draw = graph_replace(outputs[-1], actual, strict=False).owner.inputs[0]
+    axes = [names.index(name) for name in rv.type.dims]
+    while isinstance(draw.owner.op, DimShuffle):
+        axes = [draw.owner.op.new_order[axis] for axis in axes]
+        draw = draw.owner.inputs[0]
+    return draw, tuple(axes)

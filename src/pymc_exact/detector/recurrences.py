@@ -1,0 +1,105 @@
+"""Keeping running sums and linear recursions sparse, by a change of unknowns.
+
+In y[i] = Σ_k band[i, k]·y[i - k - 1] + drive[i], every y depends on all the unknowns
+before it. But if each drive[i] has an unknown z that no other has, then y[i] can take
+z's place in the Gaussian block, and z is a short combination of y's.
+"""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from pymc_exact.detector import expr as ex
+from pymc_exact.detector import forms
+from pymc_exact.detector.expr import Value
+from pymc_exact.detector.forms import INDEX, SHIFT, Form
+from pymc_exact.gaussian.arrays import Array
+
+if TYPE_CHECKING:
+    from pymc_exact.detector.affine import Affine
+
+_FIXED_START = 64  # leading rows that may lack an unknown of their own
+_MOST_SCALES = 32
+
+
+def substitute(affine: "Affine", band: Value, drive: Form) -> Form | None:
+    """The form of y, having rewritten all known forms; None if z cannot be found."""
+    size, reach = band.shape
+    if all(atoms.size < size - _FIXED_START for atoms, _ in drive.blocks):
+        return None
+    atoms, values = drive.packed()
+    index = np.where(values != 0, atoms & INDEX, 0)
+    private = (np.bincount(index.reshape(-1))[index] == 1) & (index > 0)
+    lacking = np.flatnonzero(~private.any(axis=1))
+    first = int(lacking[-1]) + 1 if len(lacking) else 0
+    if first > _FIXED_START:
+        return None
+    own = np.arange(first, size), private[first:].argmax(axis=1)
+    slots, scales, sizes = index[own], atoms[own] >> SHIFT, values[own]
+    distinct_scales = np.unique(scales[scales > 0])
+    if len(distinct_scales) > _MOST_SCALES or not all(
+        _never_zero(affine, scale) for scale in distinct_scales
+    ):
+        return None
+
+    def carried(path: Form, rows: Array) -> Form:
+        back = np.maximum(rows[:, None] - 1 - np.arange(reach), 0)
+        return affine.times(path.take(back), ex.index(band, rows)).sum(1)
+
+    start = [Form.constant(np.zeros(0))]
+    for row in np.arange(first)[:, None]:
+        value = drive.take(row)
+        if row[0]:
+            value = (value + carried(forms.join(start), row)).merged()
+        start.append(value)
+    path = forms.join([*start, Form.of_atoms(slots)])
+
+    values[own], atoms[own] = 0, 0
+    rest = Form((size - first,), ((atoms[first:], values[first:]),))
+    shock = Form.of_atoms(slots) + -carried(path, own[0]) + -rest
+    inverse = affine.table.derive("reciprocal", scales)
+    recipe = affine.with_coefficient(shock, inverse).scaled(1 / sizes).merged()
+    affine.jacobians.append((scales, sizes))
+
+    row_of = np.full(slots.max() + 2, -1)
+    row_of[slots] = np.arange(len(slots))
+    for known in (affine.known, affine.bases):
+        known.update({k: _rewritten(affine, f, row_of, recipe) for k, f in known.items()})  # type: ignore[misc]
+    return path
+
+
+def _never_zero(affine: "Affine", coefficient: int) -> bool:
+    """Whether a coefficient vanishes with probability zero: no step or switch makes it."""
+    kind, left, right = affine.table.recipe(coefficient)
+    if kind != "source":
+        operands = [c for c in (left, right) if c]
+        return kind != "masked" and all(_never_zero(affine, c) for c in operands)
+    smooth = ("exp", "sqrt", "pow", "softplus", "sigmoid", "reciprocal", "abs")
+    return all(
+        node.op not in ("where", "take", "opaque")
+        and (node.op != "map" or node.info in smooth)
+        for node in ex.ancestry([left])
+    )
+
+
+def _rewritten(affine: "Affine", form: Form, row_of: Array, recipe: Form) -> Form:
+    blocks: list[forms.Block] = []
+    for atoms, values in form.blocks:
+        rows = row_of.take(atoms & INDEX, mode="clip")
+        replaced = rows >= 0
+        if not replaced.any():
+            blocks.append((atoms, values))
+            continue
+        if not replaced.all():
+            blocks.append((np.where(replaced, 0, atoms), np.where(replaced, 0, values)))
+            values = np.where(replaced, values, 0)
+        terms = affine.with_coefficient(recipe.take(rows), atoms >> SHIFT).scaled(values)
+        for codes, weights in terms.blocks:
+            codes = np.where(replaced[..., None], codes, 0)
+            blocks.append(
+                (
+                    codes.reshape(*codes.shape[:-2], -1),
+                    weights.reshape(*weights.shape[:-2], -1),
+                )
+            )
+    return Form(form.shape, tuple(blocks))

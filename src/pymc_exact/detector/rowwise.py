@@ -1,0 +1,236 @@
+"""The proof that batches of rows add up: each row's terms use that row alone.
+
+Some axes are marked: the rows of a batch, and any dimension that gains labels. The marks
+are followed through the graph. A marked axis may be moved, broadcast against, or (if it
+is not the rows) indexed. Anything else mixes its entries, and is refused.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pytensor.compile.builders import OpFromGraph
+from pytensor.compile.ops import TypeCastingOp
+from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.traversal import ancestors, toposort
+from pytensor.raise_op import CheckAndRaise
+from pytensor.tensor import basic, elemwise, extra_ops, subtensor
+from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
+from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.math import Dot
+from pytensor.tensor.random.op import RandomVariable
+
+from pymc_exact.detector import named_dims
+from pymc_exact.detector.snapshot import Snapshot
+from pymc_exact.errors import InvalidModelError, UnsupportedModelError, quoted
+
+ROWS = "the rows"
+
+type Axes = tuple[str | None, ...]
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """A shape, or one length, some of whose entries count a marked axis."""
+
+    marks: Axes
+
+
+type Mark = Axes | Lengths
+
+_VIEWS = (
+    TypeCastingOp,
+    CheckAndRaise,
+    SpecifyShape,
+    basic.TensorFromScalar,
+    basic.ScalarFromTensor,
+)
+
+
+class Marks:
+    """Follows marked axes through the parameters of observed variables."""
+
+    def __init__(self, snapshot: Snapshot, marked: Mapping[Variable, Mark]) -> None:
+        self.snapshot, self.marks, self.name = snapshot, dict(marked), ""
+
+    def check(self, rv: Variable) -> None:
+        """Refuse unless the rows of an observed variable are independent."""
+        self.name, response = rv.name, self.snapshot.values[rv]
+        plain, axes = named_dims.plain(rv)
+        op = plain.owner.op
+        if not isinstance(op, RandomVariable):
+            raise self._mixes("its distribution ties the rows together")
+        parameters = op.dist_params(plain.owner)
+        self._follow([response, *parameters])
+        own = self._axes(response)
+        if ROWS not in own:
+            containers = self._containers(response)
+            if containers:
+                raise InvalidModelError(f"'{rv.name}' also needs the column {quoted(containers)}.")
+            raise UnsupportedModelError(
+                f"The observed values of '{rv.name}' are not in a pm.Data, so a batch cannot "
+                "supply them. Write observed=pm.Data(...)."
+            )
+        operands = [(response, tuple(own[axes.index(k)] for k in range(len(own))), op.ndim_supp, [response.type.shape[axes.index(k)] for k in range(len(own))])]
+        operands += [(p, self._axes(p), n, p.type.shape) for p, n in zip(parameters, op.ndims_params, strict=True)]
+        self._batch(operands, "its covariance")
+
+    def by_row(self) -> list[Variable]:
+        """The variables met so far that have an entry for each row."""
+        return [v for v, m in self.marks.items() if isinstance(m, tuple) and ROWS in m]
+
+    def _containers(self, var: Variable) -> list[str]:
+        used = set(ancestors([var], self.snapshot.free))
+        return [k for k, v in self.snapshot.data.items() if v in used and v.ndim and v not in self.marks]
+
+    def _mixes(self, why: str) -> UnsupportedModelError:
+        return UnsupportedModelError(
+            f"Batches of '{self.name}' do not add up, because {why}. Compute such columns "
+            "before passing them in, or solve with all the rows at once."
+        )
+
+    def _axes(self, var: Variable) -> Axes:
+        mark = self.marks.get(var, (None,) * getattr(var.type, "ndim", 0))
+        if isinstance(mark, Lengths):
+            raise self._mixes(f"it uses the number of {next(filter(None, mark.marks)).removeprefix('the ')}")
+        return mark
+
+    def _follow(self, outputs: Sequence[Variable]) -> None:
+        snapshot = self.snapshot
+        for node in toposort(outputs, snapshot.free + snapshot.observed):
+            for var in node.inputs:
+                if var in snapshot.observed:
+                    self._follow([snapshot.values[var]])
+                    if snapshot.values[var] in self.marks:
+                        self.marks[var] = self.marks[snapshot.values[var]]
+            if any(var in self.marks for var in node.inputs):
+                for out, mark in zip(node.outputs, self._rule(node), strict=False):
+                    if any(getattr(mark, "marks", mark)):
+                        self.marks[out] = mark
+
+    def _batch(self, operands: Sequence[tuple[Variable, Axes, int, Any]], label: str) -> Axes:
+        """The marks of broadcast leading axes. Each operand has some core axes, unmarked."""
+        leading = []
+        for var, axes, core, lengths in operands:
+            depth = len(axes) - core
+            if mixed := [mark for mark in axes[depth:] if mark]:
+                raise self._mixes(f"{label} mixes {mixed[0]}")
+            leading.append((var, axes[:depth], lengths[:depth]))
+        result = []
+        for axis in range(-max(len(axes) for _, axes, _ in leading), 0):
+            present = [(v, a[axis], n[axis]) for v, a, n in leading if len(a) >= -axis]
+            marks = {mark for _, mark, _ in present if mark}
+            if len(marks) > 1:
+                raise self._mixes(f"it pairs up {' with '.join(sorted(marks))}")
+            for var, mark, length in present if marks else ():
+                if mark is None and length != 1:
+                    raise self._left_behind(var, next(iter(marks)))
+            result.append(next(iter(marks), None))
+        return tuple(result)
+
+    def _left_behind(self, var: Variable, mark: str) -> Exception:
+        if containers := self._containers(var):
+            return InvalidModelError(f"'{self.name}' also needs the column {quoted(containers)}.")
+        return self._mixes(f"something that is not a pm.Data has an entry for each of {mark}")
+
+    def _operand(self, var: Variable, core: int = 0) -> tuple[Variable, Axes, int, Any]:
+        return var, self._axes(var), core, var.type.shape
+
+    def _rule(self, node: Apply) -> Sequence[Mark]:
+        op, (x, *rest) = node.op, node.inputs
+        core, mark = getattr(op, "core_op", op), self.marks.get(x)
+        if isinstance(op, _VIEWS):
+            return [mark or ()]
+        if isinstance(op, OpFromGraph) or named_dims.is_named(op):
+            named = named_dims.is_named(op)
+            inputs, outputs = named_dims.lowered(node) if named else (op.inner_inputs, op.inner_outputs)
+            given = {a: self.marks[b] for a, b in zip(inputs, node.inputs, strict=True) if b in self.marks}
+            inner = Marks(self.snapshot, given)
+            inner.name = self.name
+            inner._follow(outputs)
+            return [inner.marks.get(out, ()) for out in outputs]
+        if isinstance(op, Shape):
+            return [Lengths(self._axes(x))]
+        if isinstance(op, Shape_i):
+            return [Lengths((self._axes(x)[op.i],))]
+        if isinstance(op, basic.MakeVector | basic.Alloc) and self._counts(node.inputs):
+            counts = self._counts(node.inputs)
+            if isinstance(op, basic.MakeVector):
+                return [Lengths(counts)]
+            spread = x, counts[1:], 0, [None if m else 1 for m in counts[1:]]
+            return [self._batch([spread, self._operand(x)], "")]
+        if isinstance(mark, Lengths) and isinstance(op, subtensor.Subtensor):
+            if all(isinstance(i, Constant) for i in rest):
+                (key,) = subtensor.unflatten_index_variables([i.data for i in rest], op.idx_list)
+                return [Lengths(mark.marks[key] if isinstance(key, slice) else (mark.marks[key],))]
+        if isinstance(op, elemwise.Elemwise):
+            return [self._batch([self._operand(v) for v in node.inputs], "")] * len(node.outputs)
+        if isinstance(op, elemwise.DimShuffle):
+            return [tuple(None if k == "x" else self._axes(x)[k] for k in op.new_order)]
+        if isinstance(op, subtensor.Subtensor | subtensor.AdvancedSubtensor):
+            return [self._indexed(node)]
+        if isinstance(core, Dot):
+            a, b = self._axes(x), self._axes(rest[0])
+            if mixed := a[-1] or b[-2]:
+                raise self._mixes(f"a dot product sums over {mixed}")
+            stacks = [(v, m[:-2], 0, v.type.shape[:-2]) for v, m in ((x, a), (rest[0], b))]
+            if a[-2] and a[-2] == b[-1]:
+                raise self._mixes(f"an outer product pairs up {a[-2]}")
+            return [(*self._batch(stacks, ""), a[-2], b[-1])]
+        if isinstance(op, Blockwise):
+            sizes = map(len, op.inputs_sig)
+            batch = self._batch(list(map(self._operand, node.inputs, sizes)), str(core))
+            return [batch + (None,) * len(sig) for sig in op.outputs_sig]
+        if isinstance(op, elemwise.CAReduce | extra_ops.CumOp | basic.Join):
+            return [self._along(node)]
+        if isinstance(op, Reshape):
+            long = [m for m, n in zip(self._axes(x), x.type.shape, strict=True) if n != 1]
+            lengths = node.outputs[0].type.shape
+            if len(long) == sum(n != 1 for n in lengths) == 1:
+                return [tuple(None if n == 1 else long[0] for n in lengths)]
+        marked = next(self._axes(v) for v in node.inputs if v in self.marks)
+        raise self._mixes(f"{op} may mix {next(filter(None, marked))}")
+
+    def _counts(self, lengths: Sequence[Variable]) -> Axes:
+        marks = [self.marks.get(var) for var in lengths]
+        counts = tuple(m.marks[0] if isinstance(m, Lengths) else None for m in marks)
+        return counts if any(counts) else ()
+
+    def _along(self, node: Apply) -> Axes:
+        """A sum, running sum or join, which must leave the marked axes alone."""
+        op, ndim = node.op, node.inputs[0].ndim
+        axes = range(ndim) if op.axis is None else [op.axis] if isinstance(op.axis, int) else op.axis
+        kept = [k for k in range(ndim) if k not in axes and k - ndim not in axes]
+        words = {"Sum": "a sum or mean", "CumOp": "a running sum", "Join": "a concatenation"}
+        operands = []
+        for var in node.inputs:
+            order = kept + [k for k in range(ndim) if k not in kept]
+            marks, lengths = self._axes(var), var.type.shape
+            operands.append((var, tuple(marks[k] for k in order), ndim - len(kept), [lengths[k] for k in order]))
+        result = self._batch(operands, words.get(type(op).__name__, str(op)))
+        if isinstance(op, elemwise.CAReduce):
+            return result
+        return tuple(result[kept.index(k)] if k in kept else None for k in range(ndim))
+
+    def _indexed(self, node: Apply) -> Axes:
+        x, *indices = node.inputs
+        marks, key = self._axes(x), subtensor.unflatten_index_variables(indices, node.op.idx_list)
+        key = [*key, *[slice(None)] * (len(marks) - len(key))]
+        kept, lookups, places = [], [], []
+        for axis, (entry, mark) in enumerate(zip(key, marks, strict=False)):
+            if isinstance(entry, slice):
+                if mark and entry != slice(None):
+                    raise self._mixes(f"a slice or lag shifts {mark}")
+                for bound in (entry.start, entry.stop, entry.step):
+                    if bound is not None:
+                        self._axes(bound)
+                kept.append(mark)
+            elif mark == ROWS or entry.dtype == "bool" or (mark and not entry.ndim):
+                raise self._mixes(f"an index picks among {mark or ROWS}")
+            else:
+                lookups.append(self._operand(entry) if hasattr(entry.type, "shape") else (entry, self._axes(entry), 0, ()))
+                places.append(axis)
+        if not lookups:
+            return tuple(kept)
+        at = places[0] if places[-1] - places[0] == len(places) - 1 else 0
+        return (*kept[:at], *self._batch(lookups, ""), *kept[at:])

@@ -1,0 +1,94 @@
+"""The CAR density as sparse sums of squares over the edges of its graph."""
+
+from collections.abc import Callable
+
+import numpy as np
+import scipy.sparse
+from pytensor.graph.basic import Variable
+from pytensor.sparse.basic import DenseFromSparse
+from pytensor.tensor.elemwise import DimShuffle
+
+from pymc_exact import workers
+from pymc_exact.detector import algebra as al
+from pymc_exact.detector import expr as ex
+from pymc_exact.detector.expr import Value, symbolic
+from pymc_exact.detector.quadratic import Quadratic
+from pymc_exact.detector.trace import Tracer
+from pymc_exact.gaussian.arrays import Array
+from pymc_exact.gaussian.rows import Rows
+from pymc_exact.gaussian.system import System
+
+_EIGENVALUES = 1200  # areas up to which one dense eigendecomposition is quicker
+
+
+def adjacency(tracer: Tracer, var: Variable) -> scipy.sparse.csr_array | None:
+    """W as a sparse matrix, if it is one known matrix of non-negative weights."""
+    while var.owner and isinstance(var.owner.op, DimShuffle | DenseFromSparse):
+        var = var.owner.inputs[0]  # W is symmetric, so a transpose changes nothing
+    weights = tracer(var)
+    if symbolic(weights) or weights.ndim != 2:
+        return None
+    matrix = scipy.sparse.csr_array(weights, dtype=float)
+    if abs(matrix - matrix.T).max() > 1e-12 * abs(matrix).max():
+        raise ValueError("its adjacency matrix W is not symmetric")
+    if not (matrix.sum(axis=0) > 0).all():
+        raise ValueError("every area in its adjacency matrix W needs a neighbour")
+    return None if matrix.min() < 0 else matrix
+
+
+def car(
+    adjacency: scipy.sparse.csr_array, alpha: Value, tau: Value, residual: Value
+) -> Quadratic:
+    """With D - αW = ½(1 + α)(D - W) + ½(1 - α)(D + W), both sums of squares."""
+    for value, holds, need in (
+        (alpha, lambda a: np.abs(a) < 1, "-1 < alpha < 1"),
+        (tau, lambda t: t > 0, "tau > 0"),
+    ):
+        if not symbolic(value) and not holds(value):
+            raise ValueError(f"it needs {need}")
+    size, edges = adjacency.shape[0], scipy.sparse.triu(adjacency, format="coo")
+    root = np.sqrt(np.where(edges.row == edges.col, 0.5, 1) * edges.data)
+    ends = np.tile(np.arange(edges.nnz), 2), np.concatenate([edges.row, edges.col])
+    fields, result, sides = residual.size // size, Quadratic(), []
+    for sign in (1.0, -1.0):
+        entries = np.concatenate([root, -sign * root]), ends
+        sides.append(scipy.sparse.csr_array(entries, (edges.nnz, size)))
+        every = scipy.sparse.kron(scipy.sparse.eye_array(fields), sides[-1])
+        contrast = al.linear(every, residual, [fields * edges.nnz])
+        weight = al.multiply(tau, al.add(al.multiply(alpha, -sign / 4), -0.25))
+        result.products.append((ex.reshape(weight, (1,)), contrast, contrast))
+    log_determinant = _log_determinant(adjacency, sides)
+    label = f"CAR determinant {hash((edges.row.tobytes(), edges.col.tobytes(), root.tobytes()))}"
+    result.constants += [
+        (np.array(fields / 2), al.function(label, log_determinant, [alpha], ())),
+        (np.array(fields * size / 2), al.log(tau)),
+    ]
+    return result
+
+
+def _log_determinant(
+    adjacency: scipy.sparse.csr_array, sides: list[scipy.sparse.csr_array]
+) -> Callable[[Array], Array]:
+    """α ↦ log det(D - αW) - log det D."""
+    size, degree = adjacency.shape[0], adjacency.sum(axis=0)
+    if size <= _EIGENVALUES:
+        spectrum = np.linalg.eigvalsh(adjacency.toarray() / np.sqrt(np.outer(degree, degree)))
+
+        def dense(alpha: Array) -> Array:
+            terms = np.log1p(-np.multiply.outer(alpha, spectrum.clip(-1, 1)))
+            return np.where(np.abs(alpha) < 1, terms.sum(axis=-1), np.nan)
+
+        return dense
+
+    atoms = np.zeros(size, int), np.arange(1, size + 1)
+    system = System([Rows(m, *atoms, np.array([k + 1])) for k, m in enumerate(sides)], size + 1)
+    offset = size * np.log(2 * np.pi) - np.log(degree).sum()
+
+    def sparse(alpha: Array) -> Array:
+        values, place = np.unique(alpha, return_inverse=True)
+        table = np.stack([np.ones(len(values)), (1 + values) / 2, (1 - values) / 2])
+        parts = [system.condition(table[:, at], np.inf) for at in workers.pieces(len(values), 8)]
+        found = offset - 2 * np.concatenate([part.log_mass for part in parts])
+        return np.where(np.abs(values) < 1, found, np.nan)[place].reshape(np.shape(alpha))
+
+    return sparse

@@ -1,0 +1,1 @@
+"""Arrays only: weighted rows, their compression, and factors of their precision."""

@@ -1,0 +1,95 @@
+"""Array helpers: distinct integers, and LAPACK on stacks of matrices."""
+
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+from numpy.typing import NDArray
+
+type Array = NDArray[Any]
+
+EPS = float(np.finfo(float).eps)
+
+
+def distinct(keys: Array) -> tuple[Array, Array]:
+    """The sorted distinct values of an integer array, and each key's place in them."""
+    if keys.size > 512:
+        low = keys.min()
+        if (span := keys.max() - low) < 4 * keys.size:
+            seen = np.zeros(span + 1, bool)
+            shifted = keys - low
+            seen[shifted] = True
+            return np.flatnonzero(seen) + low, (np.cumsum(seen) - 1)[shifted]
+    ordered = np.sort(keys, axis=None)
+    first = np.ones(ordered.size, bool)
+    np.not_equal(ordered[1:], ordered[:-1], out=first[1:])
+    values = ordered[first]
+    return values, values.searchsorted(keys)
+
+
+def distinct_pairs(left: Array, right: Array) -> tuple[Array, Array, Array]:
+    """As `distinct`, for pairs of non-negative integers: lefts, rights and places."""
+    base = int(right.max(initial=0)) + 1
+    keys, place = distinct(np.asarray(left, np.int64) * base + right)
+    return keys // base, keys % base, place
+
+
+def or_nan(function: Any, matrices: Array) -> Array:
+    """Apply a NumPy factorisation or inverse to a stack; NaN where it fails."""
+    try:
+        return function(matrices)
+    except np.linalg.LinAlgError:
+        if matrices.ndim == 2:
+            return np.full(matrices.shape, np.nan)
+        if len(matrices) == 1:
+            return or_nan(function, matrices[0])[None]
+        halves = np.array_split(matrices, 2)
+        return np.concatenate([or_nan(function, half) for half in halves])
+
+
+def cholesky(matrices: Array) -> Array:
+    """Lower Cholesky factors of a stack; NaN for one that is not positive definite."""
+    return or_nan(np.linalg.cholesky, matrices)
+
+
+def solve_lower(lower: Array, right: Array, transposed: bool = False) -> Array:
+    """Solve L X = B, or Lᵀ X = B, for broadcast stacks (..., n, n) and (..., n, c)."""
+    stack = np.broadcast_shapes(lower.shape[:-2], right.shape[:-2])
+    size = lower.shape[-1]
+    out = np.empty((*stack, *right.shape[-2:]))
+    out[...] = right
+    if not out.size:
+        return out
+    if size * size * right.shape[-1] > 8000 or np.prod(stack) < size:
+        lower = np.broadcast_to(lower, (*stack, size, size))
+        for at in np.ndindex(stack):
+            out[at] = scipy.linalg.blas.dtrsm(
+                1.0, lower[at].T, out[at].T, side=1, trans_a=transposed
+            ).T
+        return out
+    # Many small systems: substitute one row at a time, across the whole stack.
+    for j in reversed(range(size)) if transposed else range(size):
+        done = slice(j + 1, None) if transposed else slice(j)
+        row = lower[..., done, j] if transposed else lower[..., j, done]
+        out[..., j, :] -= np.einsum("...k,...kc->...c", row, out[..., done, :])
+        out[..., j, :] /= lower[..., j, j, None]
+    return out
+
+
+def inverse_from_lower(lower: Array) -> Array:
+    """(L Lᵀ)⁻¹ for a stack (K, n, n). Only the lower triangle is meaningful."""
+    size = lower.shape[-1]
+    if size < 24:
+        inverse = solve_lower(lower, np.eye(size))
+        return inverse.mT @ inverse
+    return np.stack([scipy.linalg.lapack.dpotri(one.T)[0].T for one in lower])
+
+
+def triangle(rows: Array) -> Array:
+    """The square R of a QR factorisation of (..., m, n), with a diagonal >= 0."""
+    count, size = rows.shape[-2:]
+    upper = np.linalg.qr(rows, mode="r")
+    if count < size:
+        padding = np.zeros((*rows.shape[:-2], size - count, size))
+        upper = np.concatenate([upper, padding], axis=-2)
+    return upper * np.where(upper.diagonal(0, -2, -1) < 0, -1.0, 1.0)[..., None]

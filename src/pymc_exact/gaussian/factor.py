@@ -1,0 +1,178 @@
+"""Gaussians at a batch of nodes, each held as one triangular factor.
+
+With the constant last, the bordered precision is L Lᵀ. Setting x[0] = 1 and solving
+Lᵀx = e for the rest gives the mean when e = 0, and a draw when e is standard normal.
+"""
+
+from abc import ABC, abstractmethod
+from functools import cached_property
+
+import numpy as np
+
+from pymc_exact.gaussian import arrays, kernels
+from pymc_exact.gaussian.arrays import EPS, Array
+from pymc_exact.gaussian.pattern import Pattern
+
+LOG_2PI = float(np.log(2 * np.pi))
+
+
+class Conditional(ABC):
+    """The Gaussian block given θ, at K nodes.
+
+    Vectors are (indices, K). With K = 1 they may have any number of columns.
+    """
+
+    log_mass: Array
+    """log ∫ exp(-½ Σ weight·row²) dx at each node."""
+
+    loss: Array
+    """A quick estimate of the rounding error, in nats and in posterior sds."""
+
+    @abstractmethod
+    def mean(self) -> Array:
+        """The means, with x[0] = 1."""
+
+    @abstractmethod
+    def draw(self, rng: np.random.Generator, count: int) -> Array:
+        """One draw at each node, or `count` draws at the only node."""
+
+    @abstractmethod
+    def solve(self, vectors: Array) -> Array:
+        """Covariance times vectors."""
+
+    @abstractmethod
+    def covariances(self, i: Array, j: Array) -> Array:
+        """Selected covariances, (pairs, K)."""
+
+    @abstractmethod
+    def root(self, node: int, vectors: Array) -> Array:
+        """B such that BᵀB is the covariance of `vectors.T @ x` at one node."""
+
+    def losses(self) -> Array:
+        """A thorough estimate of the rounding error that each index suffers."""
+        return np.broadcast_to(self.loss, self.mean().shape)
+
+    def weakest(self) -> Array:
+        """The indices that are to blame for the first node's loss."""
+        losses = self.losses()[:, 0]
+        return ~(losses < 1e-2 * losses[1:].max(initial=0))
+
+
+class Factor(Conditional):
+    """A sparse factor with a dense tail."""
+
+    def __init__(self, pattern: Pattern, values: Array, gross: Array) -> None:
+        """Factor bordered precisions in place. `gross` is their uncancelled diagonal."""
+        self.pattern, self.values, self.gross = pattern, values, gross
+        kernels.eliminate(pattern.steps, pattern.ptr, pattern.row, pattern.tail, values)
+        schur = self._tail(values)
+        corner = schur[:, -1, -1].copy()
+        schur[:, -1, -1] = 1e300  # the last pivot may rightly be zero or negative
+        self.lower = arrays.cholesky(schur)
+        self.squares = corner - np.square(self.lower[:, -1, :-1]).sum(axis=1)
+        self.rotated = np.zeros(len(corner), bool)
+        self._measure()
+
+    @classmethod
+    def from_qr(cls, pattern: Pattern, values: Array, gross: Array) -> "Factor":
+        """Wrap the R factors of the rows themselves, which lose half as many digits."""
+        self = cls.__new__(cls)
+        self.pattern, self.values, self.gross = pattern, values, gross
+        self.lower = np.ascontiguousarray(self._tail(values))
+        self.squares = values[-1] ** 2
+        self.rotated = np.ones(values.shape[1], bool)
+        self._measure()
+        return self
+
+    def replace(self, nodes: Array, other: "Factor") -> None:
+        """Take some nodes' factors from another batch."""
+        self.values[:, nodes], self.lower[nodes] = other.values, other.lower
+        self.squares[nodes], self.rotated[nodes] = other.squares, other.rotated
+        self._measure()
+
+    def _tail(self, values: Array) -> Array:
+        size = self.pattern.tail
+        return values[len(self.pattern.row) :].reshape(size, size, -1).T
+
+    def _measure(self) -> None:
+        sparse = self.values[self.pattern.ptr[:-1]]
+        pivots = np.concatenate([sparse, self.lower.diagonal(0, 1, 2).T[:-1]])
+        self.pivots, count = pivots, len(pivots)
+        half = 0.5 * (count * LOG_2PI - self.squares)
+        self.log_mass = half - np.log(pivots).sum(axis=0)
+        worst = (self.gross[:-1] / pivots**2).max(axis=0, initial=1)
+        self.loss = EPS * np.where(
+            self.rotated,
+            np.sqrt(worst) + np.sqrt(self.gross[-1]),
+            count * worst + self.gross[-1],
+        )
+
+    def _sweep(self, kernel: kernels.Kernel, values: Array, x: Array) -> None:
+        pattern = self.pattern
+        kernel(len(pattern.row), pattern.ptr, pattern.row, pattern.order, values, x)
+
+    def _solve_tail(self, lower: Array, x: Array, transposed: bool) -> None:
+        dense = self.pattern.order[self.pattern.lead : -1]
+        square = lower[:, :-1, :-1]
+        if len(lower) == 1:
+            x[dense] = arrays.solve_lower(square[0], x[dense], transposed)
+        else:
+            right = x[dense].T[:, :, None]
+            x[dense] = arrays.solve_lower(square, right, transposed)[:, :, 0].T
+
+    def _backward(self, x: Array, constant: float) -> Array:
+        x[0] = constant
+        if constant:
+            x[self.pattern.order[self.pattern.lead : -1]] -= self.lower[:, -1, :-1].T
+        self._solve_tail(self.lower, x, transposed=True)
+        self._sweep(kernels.backward, self.values, x)
+        return x
+
+    def _forward(self, values: Array, lower: Array, vectors: Array) -> Array:
+        x = np.array(vectors, float, order="C")
+        self._sweep(kernels.forward, values, x)
+        self._solve_tail(lower, x, transposed=False)
+        x[0] = 0
+        return x
+
+    def mean(self) -> Array:
+        return self._backward(np.zeros((len(self.pattern.order), len(self.lower))), 1)
+
+    def draw(self, rng: np.random.Generator, count: int) -> Array:
+        return self._backward(rng.standard_normal((len(self.pattern.order), count)), 1)
+
+    def solve(self, vectors: Array) -> Array:
+        return self._backward(self._forward(self.values, self.lower, vectors), 0)
+
+    def root(self, node: int, vectors: Array) -> Array:
+        values = np.ascontiguousarray(self.values[: len(self.pattern.row), [node]])
+        return self._forward(values, self.lower[node : node + 1], vectors)
+
+    @cached_property
+    def _inverse(self) -> Array:
+        pattern = self.pattern
+        inverse = np.zeros(self.values.shape)
+        dense = arrays.inverse_from_lower(self.lower[:, :-1, :-1])
+        self._tail(inverse)[:, :-1, :-1] = dense
+        inverse[pattern.ptr[:-1]] = 1 / self.pivots[: pattern.lead]
+        layout = pattern.ptr, pattern.row, pattern.tail
+        kernels.invert(2 * pattern.steps, *layout, self.values, inverse)
+        return inverse
+
+    def covariances(self, i: Array, j: Array) -> Array:
+        pattern = self.pattern
+        where = pattern.diagonal[pattern.rank[i]] if i is j else pattern.locate(i, j)
+        return self._inverse[where]
+
+    def losses(self) -> Array:
+        inflation = np.abs(self.gross * self._inverse[self.pattern.diagonal])
+        inflation[-1] = self.gross[-1]
+        summed = inflation * (inflation[:-1].sum(axis=0) / inflation[:-1].max(axis=0, initial=1))
+        summed[-1] = inflation[-1]
+        return EPS * np.where(self.rotated, np.sqrt(inflation), summed)[self.pattern.rank]
+
+    def weakest(self) -> Array:
+        if np.isfinite(self.losses()).all():
+            return super().weakest()
+        ratios = np.append(self.gross[:-1, 0] / self.pivots[:, 0] ** 2, 0)
+        return ~(ratios < 1e24)[self.pattern.rank]

@@ -1,0 +1,219 @@
+"""Loops over the sparse columns of a Cholesky factor.
+
+Value arrays are (entries, lanes), with one lane for each node or right-hand side, so
+every step is a short vector operation. That lets the same source run interpreted on
+small problems, which therefore never wait for Numba, and compiled on large ones. Both
+do the same arithmetic in the same order, and give the same bits.
+
+Columns `0..lead-1` are compressed (`ptr`, `row`; diagonal first). The remaining `tail`
+columns follow them as one dense square, column by column.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from numba.extending import overload
+
+from pymc_exact.gaussian.arrays import Array
+
+# Interpreted steps that cost about as much as loading the compiled loops.
+_PATIENCE = 250_000
+
+
+class Kernel:
+    """A loop that is interpreted until that has cost more than compiling would."""
+
+    spent = 0.0
+
+    def __init__(self, loop: Callable[..., Any]) -> None:
+        self.loop = loop
+        self.compiled = numba.njit(loop, cache=True, nogil=True, error_model="numpy")
+
+    def __call__(self, steps: float, *arguments: Any) -> Any:
+        Kernel.spent += steps
+        patient = Kernel.spent < _PATIENCE or steps == 0
+        return (self.loop if patient else self.compiled)(*arguments)
+
+
+def _subtract(out: Array, i: int, a: Array, p: int, b: Array, q: int) -> None:
+    out[i] -= a[p] * b[q]
+
+
+def _divide(out: Array, i: int, a: Array, p: int) -> None:
+    out[i] /= a[p]
+
+
+def _root(out: Array, i: int) -> None:
+    out[i] = np.sqrt(out[i])
+
+
+_INLINE = {"error_model": "numpy", "forceinline": True, "_nrt": False}
+
+
+@overload(_subtract, jit_options=_INLINE, strict=False)
+def _subtract_lanes(out: Any, i: Any, a: Any, p: Any, b: Any, q: Any) -> Any:
+    def loop(out: Array, i: int, a: Array, p: int, b: Array, q: int) -> None:
+        to, left, right = np.uintp(i), np.uintp(p), np.uintp(q)
+        if a.shape[1] == 1:
+            factor = a[left, 0]
+            for k in range(out.shape[1]):
+                out[to, k] -= factor * b[right, k]
+        else:
+            for k in range(out.shape[1]):
+                out[to, k] -= a[left, k] * b[right, k]
+
+    return loop
+
+
+@overload(_divide, jit_options=_INLINE, strict=False)
+def _divide_lanes(out: Any, i: Any, a: Any, p: Any) -> Any:
+    def loop(out: Array, i: int, a: Array, p: int) -> None:
+        if a.shape[1] == 1:
+            divisor = a[p, 0]
+            for k in range(out.shape[1]):
+                out[i, k] /= divisor
+        else:
+            for k in range(out.shape[1]):
+                out[i, k] /= a[p, k]
+
+    return loop
+
+
+@overload(_root, jit_options=_INLINE, strict=False)
+def _root_lanes(out: Any, i: Any) -> Any:
+    def loop(out: Array, i: int) -> None:
+        for k in range(out.shape[1]):
+            out[i, k] = np.sqrt(out[i, k])
+
+    return loop
+
+
+@Kernel
+def trace_fill(start: Array, column: Array, lead: int, at: Array, row: Array) -> None:
+    """Visit the entries of L's first `lead` columns, given the lower pattern by rows.
+
+    Entry (i, j) is written to `row[at[j]]`, unless `row` is empty, and `at[j]` moves
+    on. So a first call counts the entries and a second lists them.
+    """
+    size = len(start) - 1
+    parent = np.full(size, size)
+    mark = np.full(size, -1)
+    for i in range(size):
+        mark[i] = i
+        for p in range(start[i], start[i + 1]):
+            j = column[p]
+            while j < lead and mark[j] != i:
+                mark[j] = i
+                if len(row):
+                    row[at[j]] = i
+                at[j] += 1
+                if parent[j] == size:
+                    parent[j] = i
+                j = parent[j]
+
+
+@Kernel
+def eliminate(ptr: Array, row: Array, tail: int, values: Array) -> None:
+    """Factor the sparse columns in place, leaving their Schur complement in the tail."""
+    lead = len(ptr) - 1
+    for j in range(lead):
+        first, end = ptr[j], ptr[j + 1]
+        _root(values, first)
+        for p in range(first + 1, end):
+            _divide(values, p, values, first)
+        for q in range(first + 1, end):
+            if row[q] >= lead:
+                at = ptr[lead] + (row[q] - lead) * tail - lead
+                for p in range(q, end):
+                    _subtract(values, at + row[p], values, p, values, q)
+            else:
+                at = ptr[row[q]]
+                for p in range(q, end):
+                    while row[at] != row[p]:
+                        at += 1
+                    _subtract(values, at, values, p, values, q)
+
+
+@Kernel
+def invert(ptr: Array, row: Array, tail: int, values: Array, inverse: Array) -> None:
+    """Takahashi's recursion: the inverse on L's pattern.
+
+    `inverse` arrives with its tail filled in, 1 / L_jj on the sparse diagonal, and
+    zeros elsewhere.
+    """
+    lead = len(ptr) - 1
+    for j in range(lead - 1, -1, -1):
+        first, end = ptr[j], ptr[j + 1]
+        for q in range(first + 1, end):
+            dense = row[q] >= lead
+            base = ptr[lead] + (row[q] - lead) * tail - lead
+            at = 0 if dense else ptr[row[q]]
+            for p in range(q, end):
+                if dense:
+                    at = base + row[p]
+                else:
+                    while row[at] != row[p]:
+                        at += 1
+                _subtract(inverse, p, inverse, at, values, q)
+                if p != q:
+                    _subtract(inverse, q, inverse, at, values, p)
+        for p in range(first + 1, end):
+            _divide(inverse, p, values, first)
+            _subtract(inverse, first, values, p, inverse, p)
+        _divide(inverse, first, values, first)
+
+
+@Kernel
+def forward(ptr: Array, row: Array, order: Array, values: Array, x: Array) -> None:
+    """The sparse columns' share of solving L y = x, in place. Column j is x[order[j]]."""
+    for j in range(len(ptr) - 1):
+        _divide(x, order[j], values, ptr[j])
+        for p in range(ptr[j] + 1, ptr[j + 1]):
+            _subtract(x, order[row[p]], values, p, x, order[j])
+
+
+@Kernel
+def backward(ptr: Array, row: Array, order: Array, values: Array, x: Array) -> None:
+    """The sparse columns' share of solving Lᵀ y = x, in place, after the tail's."""
+    for j in range(len(ptr) - 2, -1, -1):
+        for p in range(ptr[j] + 1, ptr[j + 1]):
+            _subtract(x, order[j], values, p, x, order[row[p]])
+        _divide(x, order[j], values, ptr[j])
+
+
+@Kernel
+def rotate(
+    ptr: Array, row: Array, tail: int, rows: tuple[Array, Array, Array], values: Array
+) -> None:
+    """Givens QR: rotate CSR rows, sorted by first column, into R = Lᵀ. One lane."""
+    start, column, data = rows
+    lead = len(ptr) - 1
+    size = lead + tail
+    work = np.zeros(size)
+    for i in range(len(start) - 1):
+        j = size
+        for p in range(start[i], start[i + 1]):
+            if data[p] != 0:
+                work[column[p]] += data[p]
+                j = min(j, column[p])
+        while j < size:
+            if j < lead:
+                first, end = ptr[j], ptr[j + 1]
+            else:
+                first = ptr[lead] + (j - lead) * (tail + 1)
+                end = first + size - j
+            radius = math.hypot(values[first], work[j])
+            cos, sin = (values[first] / radius, work[j] / radius) if radius else (1, 0)
+            values[first], work[j] = radius, 0.0
+            following = size
+            for p in range(end - 1, first, -1):
+                k = row[p] if j < lead else j + p - first
+                kept, moving = values[p], work[k]
+                values[p] = cos * kept + sin * moving
+                work[k] = cos * moving - sin * kept
+                if work[k] != 0:
+                    following = k
+            j = following

@@ -1,0 +1,155 @@
+"""The elimination order and the layout of a factor: sparse columns, then a dense tail."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import scipy.sparse
+import scipy.sparse.linalg
+
+from pymc_exact.gaussian import kernels
+from pymc_exact.gaussian.arrays import Array
+from pymc_exact.limits import require_room
+
+_ALWAYS_DENSE = 20
+_REMEDY = "Use fewer unknowns, or write the model so that each row touches few of them."
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """Where each entry of a triangular factor is stored.
+
+    Column j of the factor belongs to index `order[j]`. Index 0, the constant, is last.
+    """
+
+    order: Array
+    ptr: Array
+    row: Array
+
+    @classmethod
+    def dense(cls, size: int) -> "Pattern":
+        """No sparse columns, and the natural order."""
+        require_room(3.0 * size**2, f"A dense factor of {size:,} unknowns", _REMEDY)
+        order = np.arange(1, size + 1)
+        order[-1] = 0
+        return cls(order, np.zeros(1, np.int64), np.zeros(0, np.int32))
+
+    @classmethod
+    def covering(cls, size: int, i: Array, j: Array) -> "Pattern":
+        """A pattern with little fill that holds the symmetric entries (i, j)."""
+        if size <= _ALWAYS_DENSE:
+            return cls.dense(size)
+        i, j = i[i != j], j[i != j]
+        ends = np.concatenate([i, j]), np.concatenate([j, i])
+        links = scipy.sparse.csr_array((np.ones(2 * len(i)), ends), (size, size))
+        order = _minimum_degree(links)
+        lower = scipy.sparse.tril(links[order][:, order], format="csr")
+        by_rows = lower.indptr.astype(np.int64), lower.indices.astype(np.int64)
+        counts = np.ones(size, np.int64)
+        steps = lower.nnz + size
+        kernels.trace_fill(steps, *by_rows, size, counts, np.zeros(0, np.int32))
+        # The tail starts after the last column that is under half full.
+        thin = np.flatnonzero(2 * counts <= np.arange(size, 0, -1))
+        lead = int(thin[-1]) + 1 if len(thin) else 0
+        ptr = np.concatenate([[0], np.cumsum(counts[:lead])])
+        need = 3.0 * (ptr[-1] + (size - lead) ** 2)
+        require_room(need, f"The factor of {size - 1:,} unknowns", _REMEDY)
+        row = np.empty(ptr[-1], np.int32)
+        row[ptr[:-1]] = np.arange(lead)
+        kernels.trace_fill(steps, *by_rows, lead, ptr[:-1] + 1, row)
+        return cls(order, ptr, row)
+
+    @cached_property
+    def lead(self) -> int:
+        """The number of sparse columns."""
+        return len(self.ptr) - 1
+
+    @cached_property
+    def tail(self) -> int:
+        """The number of dense columns."""
+        return len(self.order) - self.lead
+
+    @cached_property
+    def entries(self) -> int:
+        """The length of a value array."""
+        return len(self.row) + self.tail**2
+
+    @cached_property
+    def steps(self) -> float:
+        """The vector operations in eliminating the sparse columns."""
+        counts = np.diff(self.ptr).astype(float)
+        return float(counts @ (counts + 1)) / 2
+
+    @cached_property
+    def rank(self) -> Array:
+        """The column of each index."""
+        rank = np.empty_like(self.order)
+        rank[self.order] = np.arange(len(rank))
+        return rank
+
+    @cached_property
+    def columns(self) -> Array:
+        """The column of each sparse entry."""
+        return np.repeat(np.arange(self.lead), np.diff(self.ptr))
+
+    @cached_property
+    def diagonal(self) -> Array:
+        """Where each column's diagonal entry is stored."""
+        dense = len(self.row) + np.arange(self.tail) * (self.tail + 1)
+        return np.concatenate([self.ptr[:-1], dense])
+
+    def locate(self, i: Array, j: Array) -> Array:
+        """Where the entries between indices i and j are stored, or -1."""
+        i, j = self.rank[i], self.rank[j]
+        row, column = np.maximum(i, j), np.minimum(i, j)
+        where = len(self.row) + (column - self.lead) * self.tail + row - self.lead
+        if self.lead:
+            sparse = column < self.lead
+            keys = self.columns * len(self.order) + self.row
+            wanted = column[sparse] * len(self.order) + row[sparse]
+            found = np.minimum(keys.searchsorted(wanted), len(keys) - 1)
+            where[sparse] = np.where(keys[found] == wanted, found, -1)
+        return where
+
+    def rotated(self, rows: scipy.sparse.csr_array) -> Array:
+        """The values of R, by Givens QR, for rows whose columns are indices."""
+        rows = rows[np.diff(rows.indptr) > 0]
+        values = np.zeros(self.entries)
+        if rows.nnz:
+            first = np.minimum.reduceat(self.rank[rows.indices], rows.indptr[:-1])
+            rows = rows[np.argsort(first, kind="stable")]
+            parts = rows.indptr.astype(np.int64), self.rank[rows.indices], rows.data
+            steps = rows.shape[0] * (rows.nnz / rows.shape[0] + self.tail) ** 2
+            kernels.rotate(steps, self.ptr, self.row, self.tail, parts, values)
+        return values
+
+    def as_rows(self, values: Array) -> scipy.sparse.csr_array:
+        """R as rows whose columns are indices: the inverse of `rotated`."""
+        j, i = np.divmod(np.arange(self.tail**2), self.tail)
+        rows = np.concatenate([self.columns, j + self.lead])
+        columns = self.order[np.concatenate([self.row, i + self.lead])]
+        kept, size = values != 0, len(self.order)
+        entries = values[kept], (rows[kept], columns[kept])
+        return scipy.sparse.csr_array(entries, (size, size))
+
+
+def _minimum_degree(links: scipy.sparse.csr_array) -> Array:
+    """SuperLU's minimum-degree order, then the crowded indices, then the constant."""
+    degree = np.diff(links.indptr)
+    size = len(degree)
+    last = degree > min(10 * np.sqrt(size), size / 2)
+    last[0] = True
+    free = np.flatnonzero(~last)
+    inner = links[free][:, free]
+    if inner.nnz:
+        dominant = inner + scipy.sparse.diags_array(inner.sum(axis=0) + 1.0)
+        factor = scipy.sparse.linalg.spilu(
+            dominant.tocsc(),
+            permc_spec="MMD_AT_PLUS_A",
+            drop_tol=1e10,
+            fill_factor=1,
+            diag_pivot_thresh=0,
+            options={"SymmetricMode": True},
+        )
+        free = free[np.argsort(factor.perm_c)]
+    return np.concatenate([free, np.flatnonzero(last)[::-1]])

@@ -1,0 +1,128 @@
+"""All the rows of a model, and the choice of how to factor them."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import scipy.sparse
+
+from pymc_exact.gaussian import arrays
+from pymc_exact.gaussian.arrays import Array
+from pymc_exact.gaussian.factor import Conditional, Factor
+from pymc_exact.gaussian.pattern import Pattern
+from pymc_exact.gaussian.precision import Precision
+from pymc_exact.gaussian.rows import Rows, stack
+
+_DENSE_QR = 150  # indices up to which LAPACK's QR beats a sparse one
+
+
+class System:
+    """The density exp(-½ Σ weight·row²) over `size - 1` unknowns.
+
+    Cholesky of the assembled precision is tried first. Where it loses digits, the rows
+    themselves are factored by QR.
+    """
+
+    def __init__(
+        self,
+        parts: Sequence[Rows],
+        size: int,
+        always_qr: bool = False,
+        wanted: Sequence[tuple[Array, Array]] = (),
+    ) -> None:
+        self.parts = [rows for rows in parts if len(rows) and len(rows.index)]
+        self.size, self.always_qr, self.wanted = size, always_qr, wanted
+
+    @property
+    def small(self) -> bool:
+        """Whether a dense QR costs next to nothing."""
+        return self.size <= _DENSE_QR
+
+    @cached_property
+    def precision(self) -> Precision:
+        parts = [stack(self.parts)] if len(self.parts) > 32 else self.parts
+        return Precision(parts, self.size, self.wanted)
+
+    @cached_property
+    def pattern(self) -> Pattern:
+        if self.always_qr and self.small:
+            return Pattern.dense(self.size)
+        return self.precision.pattern
+
+    @property
+    def work(self) -> float:
+        """Roughly the nanoseconds that one node takes."""
+        return self.precision.work * (10 if self.always_qr else 1)
+
+    @property
+    def width(self) -> int:
+        """The numbers held for each node."""
+        return self.precision.width
+
+    def holding(self, i: Array, j: Array) -> "System":
+        """A system whose conditionals can give the covariances (i, j)."""
+        if (self.pattern.locate(i, j) >= 0).all():
+            return self
+        return System(self.parts, self.size, self.always_qr, [*self.wanted, (i, j)])
+
+    def condition(self, table: Array, allowed: Array | float) -> Conditional:
+        """The Gaussians at some nodes, repaired where the loss is over `allowed`."""
+        if self.always_qr:
+            return self._by_qr(table)
+        factor = Factor(self.pattern, *self.precision(table))
+        nodes = np.flatnonzero(~(factor.loss <= allowed) & (np.asarray(allowed) < np.inf))
+        nodes = nodes[self.repairable(table[:, nodes])]
+        if len(nodes):
+            factor.replace(nodes, self._by_qr(table[:, nodes]))
+        return factor
+
+    def repairable(self, table: Array) -> Array:
+        """The nodes that QR can take: those with no negative weight."""
+        fit = np.ones(table.shape[1], bool)
+        if fit.size:
+            for rows in self.parts:
+                fit &= (table[rows.weight] >= 0).all(axis=0)
+        return fit
+
+    @cached_property
+    def _short(self) -> list[Rows]:
+        return [rows.compressed(keep_sparse=not self.small) for rows in self.parts]
+
+    def _by_qr(self, table: Array) -> Factor:
+        pattern, nodes = self.pattern, table.shape[1]
+        values, gross = np.empty((pattern.entries, nodes)), np.empty((self.size, nodes))
+        if self.small or not pattern.lead:
+            count = sum(map(len, self._short))
+            step = max(1, 2**20 // max(1, count * self.size))
+            for start in range(0, nodes, step):
+                at = slice(start, start + step)
+                values[:, at], gross[:, at] = self._householder(table[:, at], count)
+        else:
+            for node in range(nodes):
+                values[:, node], gross[:, node] = self._givens(table[:, node])
+        return Factor.from_qr(pattern, values, gross)
+
+    def _householder(self, table: Array, count: int) -> tuple[Array, Array]:
+        pattern, nodes = self.pattern, table.shape[1]
+        matrix, start = np.zeros((nodes, count, self.size)), 0
+        for rows in self._short:
+            columns = pattern.rank[rows.support[0]]
+            matrix[:, start : start + len(rows), columns] = rows.scaled_at(table)
+            start += len(rows)
+        # Heavy rows go first, so that they do not swamp the light ones.
+        order = np.argsort(-np.abs(matrix[:, :, :-1]).max(axis=2, initial=0), axis=1)
+        upper = arrays.triangle(matrix[np.arange(nodes)[:, None], order])
+        dense = upper[:, pattern.lead :, pattern.lead :].reshape(nodes, -1)
+        values = np.concatenate([upper[:, pattern.columns, pattern.row], dense], axis=1)
+        return values.T, np.square(upper).sum(axis=1).T
+
+    def _givens(self, table: Array) -> tuple[Array, Array]:
+        blocks = []
+        for rows in self._short:
+            block = rows.at(table, self.size)
+            scale = np.broadcast_to(np.sqrt(table[rows.weight]), len(rows))
+            block.data *= np.repeat(scale, np.diff(block.indptr))
+            blocks.append(block)
+        matrix = scipy.sparse.vstack(blocks, format="csr")
+        gross = np.bincount(matrix.indices, matrix.data**2, self.size)
+        return self.pattern.rotated(matrix), gross[self.pattern.order]

@@ -1,0 +1,1 @@
+"""Labelled results: summaries, draws, prediction, LOO, updating and storage."""

@@ -1,0 +1,133 @@
+"""Extending a fit to new groups or time steps, which have a prior but no data."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import ancestors
+from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
+
+from pymc_exact.detector import expr as ex
+from pymc_exact.detector.equations import Equations, Share
+from pymc_exact.detector.expr import Value
+from pymc_exact.detector.reading import Reading
+from pymc_exact.detector.snapshot import Snapshot
+from pymc_exact.errors import InvalidModelError, UnsupportedModelError, quoted
+from pymc_exact.posterior import growth
+from pymc_exact.posterior.fitting import Fit
+from pymc_exact.posterior.problem import Problem
+
+
+def extend(
+    fit: Fit, asked: Reading, data: Mapping[str, Any]
+) -> tuple[Problem, dict[str, Value]]:
+    """A problem that has all the fitted and the asked unknowns; the asked ones in it."""
+    fitted = fit.problem.reading
+    free = fitted.snapshot.free
+    in_priors = set(ancestors([v for rv in free for v in rv.owner.inputs], free))
+    touched = [name for name in data if fitted.snapshot.data[name] in in_priors]
+    whole = _union(fitted, asked, in_priors)
+    moved, picked = growth.positions(fitted, whole), growth.positions(asked, whole)
+    problem = fit.problem
+    if moved or touched:
+        growth.require_growable(fitted, moved)
+        problem = _enlarged(fit, whole, moved, touched)
+    _require_order(asked, picked)
+    inputs = {name: unknown.value for name, unknown in problem.reading.unknowns.items()}
+    return problem, inputs | {k: ex.gather([inputs[k]], at) for k, at in picked.items()}
+
+
+def _union(fitted: Reading, asked: Reading, in_priors: set[Variable]) -> Reading:
+    """`asked`, with the fitted labels put back in front wherever it has left some out."""
+    old, new = fitted.snapshot, asked.snapshot
+    dims = {dim for name in fitted.unknowns for dim in old.dims.get(name, ())}
+    coords, data = {}, {}
+    for dim in dims.intersection(old.coords, new.coords):
+        before, after = old.coords[dim], new.coords[dim]
+        if before is after or set(before) <= set(after):
+            continue
+        known = set(before)
+        added = [k for k, label in enumerate(after) if label not in known]
+        coords[dim] = [*before, *(after[k] for k in added)]
+        for name, var in old.data.items():
+            if var in in_priors and dim in old.dims.get(name, ()):
+                axis, values = old.dims[name].index(dim), new.value_of(name)
+                if added and (values is old.value_of(name) or values.shape[axis] != len(after)):
+                    raise InvalidModelError(f"The new labels of '{dim}' need values for '{name}'.")
+                data[name] = np.concatenate([old.value_of(name), values.take(added, axis)], axis)
+    if not coords:
+        return asked
+    whole = Reading(new.with_data(data, coords))
+    whole.require_shapes()
+    return whole
+
+
+def _enlarged(
+    fit: Fit, whole: Reading, moved: dict[str, Any], touched: list[str]
+) -> Problem:
+    """New priors with the old likelihood, provided that the old posterior is kept."""
+    old, fitted = fit.problem, fit.problem.reading
+    grown = sum(fitted.unknowns[name].bit for name in moved)
+    for density in fitted.densities:
+        if density.role == "potential" and density.deps & grown:
+            raise UnsupportedModelError(
+                f"The Potential '{density.name}' involves {quoted(moved)}, so the prior of "
+                "their new elements is not defined. Declare those elements before fitting."
+            )
+    whole.read_like(fitted, [(rv, "prior") for rv in fitted.snapshot.free])
+    evidence = old.evidence()
+
+    def carried(equations: Equations) -> dict[str, Share]:
+        return evidence.on(equations.table, growth.indices(old.equations, equations, moved))
+
+    new = Problem(whole, carried)
+    rule = fit.rule
+    probes = np.unique(np.argsort(-rule.log_weight)[[0, len(rule) // 8, len(rule) // 3]])
+    values = old.space(rule.u[probes], rule.state[probes])[0]
+    heights = [
+        p.log_likelihood(p.at(values, len(probes))) + p.space.log_prior(values, len(probes))
+        for p in (old, new)
+    ]
+    if not np.allclose(*heights, rtol=1e-12, atol=1e-4):
+        raise UnsupportedModelError(
+            f"The new values for {quoted([*touched, *moved])} change the prior of unknowns "
+            "that are already fitted, or give the new ones no proper prior. Keep the fitted "
+            "entries as they were, or declare the new elements before fitting."
+        )
+    return new
+
+
+def _require_order(asked: Reading, picked: dict[str, Any]) -> None:
+    """A running sum or total over only some of a variable's elements would mislead."""
+    bits = sum(asked.unknowns[name].bit for name in picked)
+    snapshot = asked.snapshot
+    for var in (*snapshot.observed, *snapshot.deterministics) if bits else ():
+        for step in ancestors(var.owner.inputs, snapshot.free):
+            op = type(step.owner.op).__name__ if step.owner else ""
+            if op in ("CumOp", "Scan", "XCumReduce") and ex.deps(asked.tracer(step)) & bits:
+                raise InvalidModelError(
+                    f"'{var.name}' accumulates {quoted(picked)} in order, so the coords must "
+                    "list the fitted labels as well as the new ones."
+                )
+
+
+def require_pointwise(
+    name: str, used: set[Variable], snapshot: Snapshot, data: Mapping[str, Any]
+) -> None:
+    """Refuse new inputs to a Gaussian process: the model does not tie them to the old."""
+    var = next(v for v in (*snapshot.observed, *snapshot.deterministics) if v.name == name)
+    kernels = [
+        step.owner.inputs[0]
+        for step in used
+        if step.owner and isinstance(getattr(step.owner.op, "core_op", step.owner.op), Cholesky)
+    ]
+    if type(var.owner.op).__name__ == "MvNormalRV":
+        kernels.append(var.owner.inputs[-1])
+    inputs = set(ancestors(kernels, snapshot.free))
+    if culprits := [key for key in data if snapshot.data[key] in inputs]:
+        raise UnsupportedModelError(
+            f"The covariance behind '{name}' is computed from {quoted(culprits)}, and the "
+            "model does not say how new points correlate with the fitted ones. For a "
+            "Gaussian process, add gp.conditional(...) to the model and solve it."
+        )

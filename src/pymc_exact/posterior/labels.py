@@ -1,0 +1,66 @@
+"""Arrays under the model's names, dims and coords."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from pymc_exact.detector.snapshot import Snapshot
+from pymc_exact.gaussian.arrays import Array
+
+
+class Labels:
+    """Labels as PyMC and ArviZ would give them."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.snapshot = snapshot
+        self._indexes: dict[tuple[str, int], Any] = {}
+
+    def dims(self, name: str, ndim: int) -> list[str]:
+        declared = self.snapshot.dims.get(name, ())
+        padded = [*declared[:ndim], *[None] * (ndim - len(declared))]
+        return [dim or f"{name}_dim_{axis}" for axis, dim in enumerate(padded)]
+
+    def index(self, dim: str, length: int) -> pd.Index:
+        if (dim, length) not in self._indexes:
+            labels = self.snapshot.coords.get(dim, ())
+            index = pd.Index(np.arange(length))
+            if len(labels) == length > 0:
+                index = pd.Index(labels, tupleize_cols=False)
+                if isinstance(index.dtype, pd.StringDtype):
+                    index = index.astype(object)
+            self._indexes[dim, length] = index
+        return self._indexes[dim, length]
+
+    def dataset(
+        self,
+        arrays: Mapping[str, Array],
+        leading: Mapping[str, Any] | None = None,
+        attrs: Mapping[str, Any] | None = None,
+    ) -> xr.Dataset:
+        """`leading` has the coords of any axes that come before the model's own."""
+        coords: dict[str, Any] = dict(leading or {})
+        extra, variables = list(coords), {}
+        for name, array in arrays.items():
+            dims = self.dims(name, array.ndim - len(extra))
+            for axis, length in enumerate(array.shape[len(extra) :]):
+                if len(coords.get(dims[axis], range(length))) != length:
+                    dims[axis] = f"{name}_dim_{axis}"  # it does not match the dim it names
+                coords[dims[axis]] = self.index(dims[axis], length)
+            variables[name] = xr.Variable(extra + dims, array, fastpath=True)
+        # A container may share its name with its own dimension.
+        variables = {k: v for k, v in variables.items() if k not in coords}
+        indexes = {dim: xr.indexes.PandasIndex(pd.Index(c, tupleize_cols=False), dim) for dim, c in coords.items()}
+        listed = {dim: index.create_variables()[dim] for dim, index in indexes.items()}
+        return xr.Dataset(variables, xr.Coordinates(listed, indexes), attrs)
+
+    def rows(self, name: str, shape: Sequence[int]) -> list[str]:
+        """A label for each element, as in `az.summary`."""
+        if not shape:
+            return [name]
+        dims = zip(self.dims(name, len(shape)), shape, strict=True)
+        axes = [[str(label) for label in self.index(*dim).to_numpy()] for dim in dims]
+        return [f"{name}[{', '.join(at)}]" for at in itertools.product(*axes)]

@@ -1,0 +1,151 @@
+"""Exact cross-validation.
+
+Given θ, write the left-out rows as whitened residuals with posterior mean r and
+covariance H. Without them, their predictive density is that of r under I - H, times
+det(I - H). Over θ, 1 / p(y_g | rest) is the posterior mean of 1 / p(y_g | rest, θ). Where
+that mean lies beyond the posterior's own nodes, as for an outlier, θ is integrated anew.
+"""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from arviz_stats.utils import ELPDDataLOO
+
+from pymc_exact import workers
+from pymc_exact.errors import AccuracyError, InvalidModelError
+from pymc_exact.gaussian.arrays import Array
+from pymc_exact.posterior.fitting import Fit
+from pymc_exact.posterior.holdouts import Holdouts, holdouts
+from pymc_exact.posterior.labels import Labels
+from pymc_exact.quadrature.integrator import Integrator
+from pymc_exact.quadrature.search import find_modes
+from pymc_exact.quadrature.sobol import REPLICATES
+from pymc_exact.quadrature.target import Rule, log_sum
+
+_TOLERANCE = 3e-3  # nats a point
+_FEW_REFITS = 4
+MAX_REFITS = 2000
+
+
+def cross_validate(fit: Fit, labels: Labels, groups: Any) -> ELPDDataLOO:
+    """The expected log predictive density of each observation or group."""
+    reading = fit.problem.reading
+    shapes = {rv.name: reading.response(rv).shape for rv in reading.snapshot.observed}
+    codes, names = _group_codes(fit, groups, shapes) if groups is not None else (None, None)
+    left_out, within = _integrate(fit, holdouts(fit, codes))
+    if names is not None:
+        pointwise = xr.DataArray(left_out, {"group": names}, "group")
+    elif len(shapes) == 1:
+        ((name, shape),) = shapes.items()
+        pointwise = labels.dataset({name: left_out.reshape(shape)})[name]
+    else:
+        rows = [row for name, shape in shapes.items() for row in labels.rows(name, shape)]
+        pointwise = xr.DataArray(left_out, {"observation": rows}, "observation")
+    return ELPDDataLOO(
+        elpd=float(left_out.sum()),
+        se=float(np.sqrt(left_out.size * left_out.var())),
+        p=float((within - left_out).sum()),
+        n_samples=0,
+        n_data_points=left_out.size,
+        scale="log",
+        warning=False,
+        good_k=None,
+        elpd_i=pointwise,
+    )
+
+
+def _group_codes(fit: Fit, groups: Any, shapes: dict[str, tuple[int, ...]]) -> tuple[Array, Any]:
+    snapshot = fit.problem.reading.snapshot
+    if isinstance(groups, str):
+        if groups not in snapshot.data:
+            raise InvalidModelError(f"The model has no pm.Data called '{groups}'.")
+        groups = snapshot.value_of(groups)
+    given, total = np.asarray(groups), sum(int(np.prod(s)) for s in shapes.values())
+    shape = next(iter(shapes.values()), ())
+    if len(shapes) == 1 and given.ndim and given.shape == shape[: given.ndim]:
+        given = np.repeat(given.ravel(), total // max(given.size, 1))
+    if given.size != total:
+        raise InvalidModelError(
+            f"groups needs a label for each of the {total:,} observations, and has {given.size:,}."
+        )
+    codes, names = pd.factorize(given.ravel(), sort=True)
+    if (codes < 0).any():
+        raise InvalidModelError("groups has missing labels. Give every observation one.")
+    return codes, names
+
+
+def _reweighted(rule: Rule, units: Holdouts) -> tuple[Array, Array, Array]:
+    """Log predictive densities without and with each unit, and a doubt about the first."""
+    without, within = units(rule)
+    log_weight = rule.log_weight - rule.log_total
+    # Where nothing else informs a unit, its density is lost in rounding.
+    lost = np.isnan(without) @ rule.weight
+    terms = np.where(np.isnan(without), -np.inf, log_weight - without)
+    total = log_sum(terms, 1)
+    if (lost > 1e-3).any():
+        raise AccuracyError(
+            f"Without observation or group number {int(lost.argmax())}, the model says next "
+            "to nothing about it, so it has no predictive density. Use narrower priors."
+        )
+    doubt = np.zeros(len(total))
+    if rule.rim.any():
+        doubt = 3 * np.exp(terms[:, rule.rim] - total[:, None]).sum(axis=1)
+    if rule.replicate is not None:
+        copies = np.equal.outer(rule.replicate, np.arange(REPLICATES)) * REPLICATES
+        doubt = (np.exp(terms - total[:, None]) @ copies).std(axis=1) / 2
+    return -total, log_sum(np.nan_to_num(within, nan=-np.inf) + log_weight, 1), doubt
+
+
+def _integrate(fit: Fit, units: Holdouts) -> tuple[Array, Array]:
+    integrator = fit.integrator
+    if integrator is None or not integrator.peaks:
+        return _reweighted(fit.rule, units)[:2]
+    settled = integrator.settled[0].level
+    family = [level for level in integrator.levels() if level.family == settled.family]
+    first = [level.size for level in family].index(settled.size) - (settled.family != "sobol")
+    left_out, within = np.full((2, units.count), np.nan)
+    todo = np.arange(units.count)
+    for step, level in enumerate(family[first : first + (8 if settled.family == "sobol" else 4)]):
+        depth = settled.depth * (2 if step > 1 and level.family == "lattice" else 1)
+        if (stage := integrator.stage(dataclasses.replace(level, depth=depth))) is None:
+            break
+        unsure = []
+        for at in workers.pieces(len(todo), 2**24 // len(stage.rule)):
+            some = todo[at]
+            found, within[some], doubt = _reweighted(stage.rule, units.only(some))
+            if level.family != "sobol":
+                doubt = np.maximum(doubt, np.abs(found - left_out[some]))
+            left_out[some] = found
+            unsure.append(some[~(doubt <= _TOLERANCE)])
+        todo = np.concatenate(unsure) if unsure else todo
+        if len(todo) <= (_FEW_REFITS if step > 1 else 0):
+            break
+    if len(todo) > MAX_REFITS:
+        raise AccuracyError(
+            f"{len(todo):,} observations or groups each move the hyperparameters too far to "
+            f"be reweighted, and at most {MAX_REFITS:,} are refitted. Use larger groups."
+        )
+    for done, unit in enumerate(todo):
+        workers.report(done, len(todo))
+        left_out[unit] = fit.rule.log_total - _log_evidence_without(integrator, units.only(unit[None]))
+    return left_out, within
+
+
+def _log_evidence_without(integrator: Integrator, unit: Holdouts) -> float:
+    target, prior = integrator.target, integrator.prior
+    assert prior
+
+    def log_density(u: Array, state: Array) -> Array:
+        height = target.log_density(u, state)
+        if (at := np.flatnonzero(np.isfinite(height))).size:
+            nodes = Rule(u[at], state[at], np.zeros(len(at)), np.zeros(len(at), bool))
+            height[at] -= unit(nodes)[0][0]
+        return np.where(np.isfinite(height), height, -np.inf)
+
+    rest = dataclasses.replace(target, log_density=log_density, start=integrator.peaks[0].mode.centre)
+    fresh = Integrator(rest, find_modes(rest, prior), prior, _TOLERANCE)
+    nothing = fresh.expect(lambda rule: (np.zeros((0, len(rule))),) * 2, "a left-out group")
+    return nothing[0].rule.log_total

@@ -1,0 +1,164 @@
+"""Product rules for up to three axes, and the smooth density that they stand for."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+import scipy.ndimage
+
+from pymc_exact.gaussian.arrays import Array
+from pymc_exact.quadrature.peaks import Peak, Stretch
+from pymc_exact.quadrature.target import Rule, log_sum
+
+_LARGEST_BOX = 2**24
+
+
+class TooLargeError(Exception):
+    """A lattice would need more nodes than it is allowed."""
+
+
+def mesh(axes: Sequence[Array]) -> Array:
+    """All combinations of the axes' values, (*lengths, axes)."""
+    return np.stack(np.meshgrid(*axes, indexing="ij"), axis=-1)
+
+
+def _resampled(values: Array, matrices: Sequence[Array]) -> Array:
+    for matrix in matrices:
+        values = np.tensordot(values, matrix, (0, 1))
+    return values
+
+
+class Grid(ABC):
+    """A rule for one peak, on a product grid in the coordinates z of a `Stretch`."""
+
+    stretch: Stretch
+    rule: Rule
+    bounds: list[tuple[float, float]]
+    spacing: float
+
+    @abstractmethod
+    def density(self, axes: Sequence[Array], state: int | None) -> Array:
+        """The density of z, up to a factor, on another grid: in one state, or all."""
+
+
+class Hermite(Grid):
+    """Gauss-Hermite: a few nodes an axis, for a density that is nearly Gaussian."""
+
+    def __init__(self, peak: Peak, stretch: Stretch, count: int) -> None:
+        self.stretch, size = stretch, peak.target.dimension
+        self.points, weights = np.polynomial.hermite_e.hermegauss(count)
+        z = mesh([self.points] * size).reshape(-1, size)
+        u = stretch(z)
+        excess = stretch.log_jacobian(z) + np.square(z).sum(axis=1) / 2
+        self.excess = peak.by_state(u) + excess[:, None]
+        volume = mesh([np.log(weights)] * size).sum(axis=-1).reshape(-1, 1)
+        self.rule = Rule.of_points(u, self.excess + volume, np.inf)
+        self.bounds, self.spacing = [(-5.6, 5.6)] * size, 0.5
+
+    def density(self, axes: Sequence[Array], state: int | None) -> Array:
+        count = len(self.points)
+        excess = log_sum(self.excess, 1) if state is None else self.excess[:, state]
+        inverse = np.linalg.inv(np.vander(self.points))
+        # The polynomial is trusted only a little beyond the nodes.
+        edge = self.points[-1] + 1
+        matrices = [np.vander(z.clip(-edge, edge), count) @ inverse for z in axes]
+        values = (excess - excess.max()).clip(-30).reshape([count] * len(axes))
+        return np.exp(_resampled(values, matrices) - sum(np.ix_(*[z**2 / 2 for z in axes])))
+
+
+class Lattice(Grid):
+    """The trapezoid rule, grown outwards for as long as there is mass."""
+
+    def __init__(self, peak: Peak, spacing: float, depth: float, most: int) -> None:
+        self.stretch, self.spacing, size = peak.stretch, spacing, peak.target.dimension
+        half = int(5.6 / spacing)
+        if (2 * half + 1) ** size > 2 * most:
+            raise TooLargeError
+        low = np.full(size, -half)
+        todo = np.linalg.norm(mesh([np.arange(-half, half + 1)] * size), axis=-1) <= half
+        heights = np.full(todo.shape, np.nan)
+        cells, values = [], []
+        stride = 1 if peak.target.affordable(0.01, 0, 10**6) < 30**size else round(1.4 / spacing)
+        while todo.any():
+            cells.append(np.argwhere(todo) + low)
+            if sum(map(len, cells)) > most or heights.size > _LARGEST_BOX:
+                raise TooLargeError
+            z = cells[-1] * spacing
+            values.append(peak.by_state(self.stretch(z)) + self.stretch.log_jacobian(z)[:, None])
+            heights[todo] = log_sum(values[-1], 1)
+            live = heights > np.nanmax(heights) - depth
+            extent = np.argwhere(live)
+            before = np.maximum(stride - extent.min(axis=0), 0)
+            after = np.maximum(extent.max(axis=0) + 1 + stride - live.shape, 0)
+            margins, low = np.stack([before, after], axis=1), low - before
+            heights, live = np.pad(heights, margins, constant_values=np.nan), np.pad(live, margins)
+            unseen = np.isnan(heights)
+            front = live & scipy.ndimage.binary_dilation(unseen)
+            todo = scipy.ndimage.binary_dilation(front, iterations=stride) & unseen
+        every, self.values = np.concatenate(cells), np.concatenate(values)
+        volume = size * np.log(spacing)
+        self.rule = Rule.of_points(self.stretch(every * spacing), self.values + volume, depth)
+        # The interpolant keeps to the nodes that carry the mass.
+        height = log_sum(self.values, 1)
+        kept = height > height.max() - 22
+        every, self.values = every[kept], self.values[kept]
+        first, last = every.min(axis=0), every.max(axis=0)
+        self.cells = tuple((every - first).T)
+        self.axes = [np.arange(a, b + 1) * spacing for a, b in zip(first, last, strict=True)]
+        self.bounds = [(z[0] - spacing / 2, z[-1] + spacing / 2) for z in self.axes]
+
+    def density(self, axes: Sequence[Array], state: int | None) -> Array:
+        values = log_sum(self.values, 1) if state is None else self.values[:, state]
+        root = np.zeros([len(z) for z in self.axes])
+        root[self.cells] = np.exp((values - values.max()) / 2)
+        # Sinc interpolation is as accurate as the rule, and a square is never negative.
+        gaps = [(z[:, None] - at) / self.spacing for z, at in zip(axes, self.axes, strict=True)]
+        nearest = np.ix_(*[np.abs(gap).argmin(axis=1) for gap in gaps])
+        return _resampled(root, [np.sinc(gap) for gap in gaps]) ** 2 * (root[nearest] > 0)
+
+
+def _sharpened(density: Array, axis: int, variance: float) -> Array:
+    """Undo, in advance, a blur along an axis whose variance is given in cells²."""
+    side = variance / 2
+    kernel = [-side, 1 + 2 * side, -side]
+    return scipy.ndimage.correlate1d(density, kernel, axis, mode="constant").clip(0)
+
+
+def _axes(grid: Grid, spacings: Sequence[float]) -> list[Array]:
+    return [
+        np.linspace(low, high, int(np.clip((high - low) / step, 8, 4096)))
+        for (low, high), step in zip(grid.bounds, spacings, strict=True)
+    ]
+
+
+def place(grid: Grid, state: int | None, uniforms: Array) -> Array:
+    """Points u with the grid's density, from uniform numbers (points, axes + 1)."""
+    size = len(grid.bounds)
+    axes = _axes(grid, [min(grid.spacing, (0.02, 0.1, 0.3)[size - 1])] * size)
+    density = grid.density(axes, state)
+    for axis in range(size):
+        density = _sharpened(density, axis, 1 / 12)
+    cumulative = density.cumsum()
+    cells = np.unravel_index(cumulative.searchsorted(uniforms[:, 0] * cumulative[-1]), density.shape)
+    z = [
+        axis[cell] + (axis[1] - axis[0]) * (shift - 0.5)
+        for axis, cell, shift in zip(axes, cells, uniforms.T[1:], strict=True)
+    ]
+    return grid.stretch(np.stack(z, axis=1))
+
+
+BLUR = 0.75
+"""The sd, in cells, with which a finely spaced line of points reads as continuous."""
+
+
+def lines(grid: Grid, state: int | None, axis: int) -> tuple[Array, Array]:
+    """Points u, (lines, length, axes), fine along one axis, and their weights."""
+    size = len(grid.bounds)
+    spacings = [min(grid.spacing, (0, 0.25, 0.5)[size - 1])] * size
+    spacings[axis] = min(grid.spacing / 2, (0.005, 0.04, 0.1)[size - 1])
+    axes = _axes(grid, spacings)
+    weight = _sharpened(grid.density(axes, state), axis, BLUR**2)
+    weight = np.moveaxis(weight, axis, -1).reshape(-1, len(axes[axis]))
+    z = np.moveaxis(mesh(axes), axis, -2).reshape(*weight.shape, size)
+    kept = weight.sum(axis=1) > 1e-8 * weight.sum()
+    return grid.stretch(z[kept]), weight[kept] / weight[kept].sum()

@@ -1,0 +1,289 @@
+"""A fixed sequence of ever finer rules, followed until an integral has settled."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy.stats import qmc
+
+from pymc_exact.errors import AccuracyError, quoted
+from pymc_exact.gaussian.arrays import Array
+from pymc_exact.quadrature import grids
+from pymc_exact.quadrature.grids import Grid, Hermite, Lattice, TooLargeError
+from pymc_exact.quadrature.moments import Moments
+from pymc_exact.quadrature.peaks import Peak, improper
+from pymc_exact.quadrature.search import Mode, PriorRange
+from pymc_exact.quadrature.sobol import REPLICATES, Cloud
+from pymc_exact.quadrature.target import Rule, Target
+
+type Quantities = Callable[[Rule], tuple[Array, Array]]
+"""Conditional means and variances of some quantities at a rule's nodes."""
+
+GRID_AXES = 3
+DEPTHS = (15.0, 30.0, 60.0, 120.0)
+
+
+def default_tolerance(dimension: int) -> float:
+    """The promised accuracy, in posterior sds and in nats."""
+    return 1e-3 if dimension <= GRID_AXES else 1e-2
+
+
+@dataclass(frozen=True)
+class Level:
+    """One rule: its family, and its nodes an axis, spacing, or sequence length."""
+
+    family: str
+    size: float
+    depth: float = DEPTHS[0]
+
+
+@dataclass(frozen=True)
+class Stage:
+    level: Level
+    rule: Rule
+    grids: list[Grid]
+
+
+class Integrator:
+    """Integrates over θ. Rules are cached, and no answer depends on earlier questions."""
+
+    def __init__(
+        self, target: Target, modes: list[Mode], prior: PriorRange | None, tolerance: float
+    ) -> None:
+        self.target, self.prior, self.tolerance = target, prior, tolerance
+        self.peaks = [Peak(target, modes, which) for which in range(len(modes))]
+        self._stages: dict[Level, Stage | None] = {}
+        if modes and not modes[0].settled:
+            distance = (modes[0].centre - target.start) / prior.width  # type: ignore[union-attr]
+            if np.abs(distance).max() > 25:
+                raise improper(target, distance)
+
+    def levels(self) -> Iterator[Level]:
+        """From the cheapest rule that might do to the dearest that is allowed."""
+        target, size = self.target, self.target.dimension
+        if not size:
+            yield Level("states", 0)
+            return
+        if size <= GRID_AXES:
+            if len(self.peaks) == 1 and self.peaks[0].skew and target.states == 1:
+                yield from (Level("hermite", count) for count in (3, 4, 6, 8))
+            first = (0.5, 0.8, 1.1)[size - 1]
+            yield from (Level("lattice", first * 0.72**k) for k in range(20))
+        longest = target.affordable(120, 2**14, 2**21) // REPLICATES
+        yield from (Level("sobol", 2**k) for k in range(7, longest.bit_length()))
+
+    @cached_property
+    def _clouds(self) -> list[Cloud]:
+        return [Cloud(peak) for peak in self.peaks]
+
+    def stage(self, level: Level) -> Stage | None:
+        """The nodes of a level, or None if they would be too many."""
+        if level not in self._stages:
+            self._stages[level] = self._build(level)
+        return self._stages[level]
+
+    def _build(self, level: Level) -> Stage | None:
+        target, made = self.target, list[Grid]()
+        if level.family == "states":
+            u = np.zeros((1, 0))
+            return Stage(level, Rule.of_points(u, target.by_state(u), 350.0), [])
+        if level.family == "sobol":
+            rules = [cloud.rule(int(level.size)) for cloud in self._clouds]
+            return Stage(level, Rule.joined(rules), [])
+        if level.family == "hermite":
+            (peak,) = self.peaks
+            made.append(Hermite(peak, peak.skew, int(level.size)))  # type: ignore[arg-type]
+        else:
+            most = target.affordable(30, 20_000, 150_000)
+            try:
+                made += [Lattice(p, level.size, level.depth, most) for p in self.peaks]
+            except TooLargeError:
+                return None
+        return Stage(level, Rule.joined([grid.rule for grid in made]), made)
+
+    @cached_property
+    def _far(self) -> Rule:
+        """Pairs of very distant nodes, on each side where the prior has a heavy tail.
+
+        A rule stops where the mass does. These show whether it comes back, and whether
+        a moment outgrows it.
+        """
+        target, prior, size = self.target, self.prior, self.target.dimension
+        if prior is None:
+            return Rule(np.zeros((0, 0)), np.zeros(0, int), np.zeros(0), np.zeros(0, bool))
+        mode = self.peaks[0].mode
+        axes, signs = np.repeat(np.arange(size), 2), np.tile([1.0, -1.0], size)
+        edge = signs * np.maximum(signs * mode.centre[axes], signs * target.start[axes])
+        width = np.maximum(np.linalg.norm(mode.root, axis=1), prior.width)
+        width = np.maximum(width, np.abs(mode.centre - target.start))[axes, None]
+        folds, logarithmic = np.array([13.0, 17.0]), target.logarithmic[axes, None]
+        u = np.tile(mode.centre, (2 * size, 2, 1))
+        steps = np.where(logarithmic, folds, width * np.exp(folds))
+        u[np.arange(2 * size), :, axes] = edge[:, None] + signs[:, None] * steps
+        volume = np.where(logarithmic, 0, folds)
+        flat, state = u.reshape(-1, size), np.full(4 * size, prior.state)
+        slope = np.diff(target.log_prior(flat, state).reshape(-1, 2) + volume)[:, 0] / 4
+        values = np.abs(target.natural(flat, state)).reshape(-1, 2 * size, 2)
+        grows = (values[:, :, 1] > 20 * values[:, :, 0]).any(axis=0)
+        probed = np.flatnonzero((slope > -0.02) | (grows & (slope > -2.5)))
+        heights = target.by_state(u[probed].reshape(-1, size)).reshape(len(probed), 2, -1) if len(probed) else np.zeros((0, 2, 1))
+        state = heights[:, 1].argmax(axis=1)
+        heights = heights[np.arange(len(probed)), :, state] + volume[probed]
+        for side in probed[np.diff(heights)[:, 0] > -0.04]:
+            raise improper(target, np.eye(size)[axes[side]] * signs[side])
+        kept = np.diff(heights)[:, 0] > -4 * 4.5
+        u, heights, state = u[probed][kept], heights[kept], np.repeat(state[kept], 2)
+        return Rule(u.reshape(-1, size), state, heights.ravel(), np.zeros(len(state), bool))
+
+    def _diverging(self, quantities: Quantities) -> tuple[Array, Array, Array] | None:
+        """Whether each one's upper half, lower half, and square have no expectation."""
+        if not len(far := self._far):
+            return None
+        means, variances = quantities(far)
+        sds = np.sqrt(variances)
+
+        def outgrows(size: Array) -> Array:
+            terms = (np.log(size) + far.log_weight).reshape(len(size), -1, 2)
+            return (np.diff(terms)[:, :, 0] > -0.04).any(axis=1)
+
+        # A mean that crosses zero between two nodes is not growing.
+        steady = np.repeat(np.sign(means[:, ::2]) == np.sign(means[:, 1::2]), 2, axis=1)
+        means = np.where(steady, means, 0)
+        halves = [outgrows(np.maximum(sign * means, 0) + sds) for sign in (1, -1)]
+        return halves[0], halves[1], outgrows(means**2 + variances)
+
+    def expect(self, quantities: Quantities, names: str) -> tuple[Stage, Moments]:
+        """Means and sds to the tolerance. Those that do not exist are inf or NaN."""
+        diverging = self._diverging(quantities)
+        previous: Moments | None = None
+        family, depth, errors = "", DEPTHS[0], list[float]()
+        skipped = set[str]()
+        for level in self.levels():
+            if level.family in skipped:
+                continue
+            if level.family != family:
+                family, previous, errors = level.family, None, []
+            found = self._deep_enough(level, depth, quantities, diverging)
+            if found is None:
+                skipped.add(family)
+                continue
+            stage, moments, (above, below, square) = found
+            depth = stage.level.depth
+            if family == "states":
+                return stage, moments
+            if family == "sobol":
+                of_mean, of_sd, of_total = moments.scatter()
+                enough = moments.rule.weight @ moments.rule.weight < 1 / 300
+            elif previous is None:
+                previous = moments
+                continue
+            else:
+                of_mean, of_sd, of_total = (2 * gap for gap in moments.gaps(previous))
+                enough, previous = True, moments
+            if square.any():
+                of_mean = np.where(square, of_mean * moments.unit / moments.spread(), of_mean)
+            gaps = [of_mean[~(above | below)], of_sd[~square], [of_total]]
+            errors.append(float(np.max(np.concatenate(gaps))))
+            # A lattice that settles slowly has a kink, and may agree with itself by luck.
+            moments.error = max(errors[-2:]) if family == "lattice" and errors[3:] else errors[-1]
+            if enough and moments.error <= self.tolerance:
+                moments.sd[square] = np.inf
+                moments.mean[above], moments.mean[below] = np.inf, -np.inf
+                moments.mean[above & below] = np.nan
+                return stage, moments
+            if family == "hermite" and errors[-1] > 60 * self.tolerance / len(errors) ** 2:
+                skipped.add(family)
+        reached = f"only to {errors[-1]:.2g} sd" if errors else "by no rule"
+        raise AccuracyError(
+            f"The moments of {names} could be integrated over {quoted(self.target.names)} "
+            f"{reached}, and the tolerance is {self.tolerance:g}. Use priors with lighter "
+            "tails, fewer hyperparameters, a larger `tolerance`, or pm.sample."
+        )
+
+    def _deep_enough(
+        self,
+        level: Level,
+        depth: float,
+        quantities: Quantities,
+        diverging: tuple[Array, Array, Array] | None,
+    ) -> tuple[Stage, Moments, tuple[Array, Array, Array]] | None:
+        """The level, reaching as far into the tails as these quantities need."""
+        for deeper in DEPTHS[DEPTHS.index(depth) :] if level.family == "lattice" else DEPTHS[:1]:
+            if (stage := self.stage(Level(level.family, level.size, deeper))) is None:
+                return None
+            moments = Moments(stage.rule, *quantities(stage.rule))
+            above, below, square = diverging or np.zeros((3, len(moments.mean)), bool)
+            first, second = moments.rim_shares()
+            if deeper == DEPTHS[-1]:
+                square = square | (second > 0.05)
+                endless, rim = first > 0.05, stage.rule.rim
+                gaps = moments.means[:, rim] - moments.means[:, [stage.rule.weight.argmax()]]
+                sds = np.sqrt(moments.variances[:, rim])
+                up, down = ((np.maximum(s * gaps, 0) + sds) @ stage.rule.weight[rim] for s in (1, -1))
+                above = above | (endless & (up > 1e-3 * down))
+                below = below | (endless & (down > 1e-3 * up))
+            shares = np.where(square, np.where(above | below, 0, first), second)
+            if level.family != "lattice" or not (shares > self.tolerance / 5).any():
+                return stage, moments, (above, below, square)
+        return None
+
+    @cached_property
+    def settled(self) -> tuple[Stage, Moments]:
+        """The first stage that is accurate for the hyperparameters and the evidence."""
+
+        def natural(rule: Rule) -> tuple[Array, Array]:
+            values = self.target.natural(rule.u, rule.state)
+            # The unconstrained axes keep the test strict where natural moments diverge.
+            values = np.concatenate([values, rule.u.T[self.target.logarithmic]])
+            return values, np.broadcast_to(0.0, values.shape)
+
+        return self.expect(natural, "the hyperparameters")
+
+    def parts(self) -> Iterator[tuple[Grid, int | None, int, float]]:
+        """Each grid and state with mass: the grid, its key and number, and the mass."""
+        stage = self.settled[0]
+        for grid in stage.grids:
+            weight = np.exp(grid.rule.log_weight - stage.rule.log_total)
+            masses = np.bincount(grid.rule.state, weight)
+            for state in np.flatnonzero(masses > 1e-9):
+                yield grid, state if self.target.states > 1 else None, state, masses[state]
+
+    def _placed(self, choice: Array, uniforms: Array) -> tuple[Array, Array]:
+        parts = list(self.parts())
+        levels = np.cumsum([mass for *_, mass in parts])
+        chosen = levels.searchsorted(choice * levels[-1])
+        u, state = np.empty((len(choice), self.target.dimension)), np.empty_like(chosen)
+        for k in np.unique(chosen):
+            grid, key, state[chosen == k], _ = parts[k]
+            u[chosen == k] = grids.place(grid, key, uniforms[chosen == k])
+        return u, state
+
+    def draw(self, rng: np.random.Generator, count: int) -> tuple[Array, Array]:
+        """Independent draws of θ, from a continuous distribution: points and states."""
+        stage, size = self.settled[0], self.target.dimension
+        if stage.grids:
+            return self._placed(rng.random(count), rng.random((count, size + 1)))
+        if not size:
+            nodes = rng.choice(len(stage.rule), count, p=stage.rule.weight)
+            return stage.rule.u[nodes], stage.rule.state[nodes]
+        length = int(stage.level.size)
+        masses = np.exp([c.rule(length).log_total - stage.rule.log_total for c in self._clouds])
+        chosen = rng.choice(len(masses), count, p=masses / masses.sum())
+        u, state = np.empty((count, size)), np.empty(count, int)
+        for k in np.unique(chosen):
+            mine = chosen == k
+            u[mine], state[mine] = self._clouds[k].draw(rng, int(mine.sum()), length)
+        return u, state
+
+    def crowd(self, count: int) -> Rule:
+        """About `count` or more closely packed nodes, for what a rule is too coarse for."""
+        stage, size = self.settled[0], self.target.dimension
+        if not size:
+            return stage.rule
+        if not stage.grids:
+            length = max(int(stage.level.size), 2 ** (count // REPLICATES - 1).bit_length())
+            return Rule.joined([cloud.rule(length) for cloud in self._clouds])
+        uniforms = qmc.Sobol(size + 2, rng=0).random_base2((count - 1).bit_length())
+        u, state = self._placed(uniforms[:, -1], uniforms[:, :-1])
+        return Rule(u, state, np.zeros(len(u)), np.zeros(len(u), bool))

@@ -1,0 +1,73 @@
+"""Means and sds of a weighted mixture, and the distance between two estimates of them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from pymc_exact.gaussian.arrays import EPS, Array
+from pymc_exact.quadrature.sobol import REPLICATES
+from pymc_exact.quadrature.target import Rule
+
+
+@dataclass
+class Moments:
+    """Some quantities, each Gaussian given θ. Conditional arrays are (quantities, nodes)."""
+
+    rule: Rule
+    means: Array
+    variances: Array
+    error: float = 0.0
+
+    def __post_init__(self) -> None:
+        weight = self.rule.weight
+        self.mean = self.means @ weight
+        self.mean += np.where(np.isfinite(self.mean), (self.means - self.mean[:, None]) @ weight, 0)
+        self.sd = np.sqrt(self._squares(weight))
+
+    def _squares(self, weights: Array) -> Array:
+        out = np.empty((len(self.means), *weights.shape[1:]))
+        step = 2**18 // len(weights) + 1
+        for at in (slice(k, k + step) for k in range(0, len(out), step)):
+            gaps = np.square(self.means[at] - self.mean[at, None])
+            out[at] = (gaps + self.variances[at]) @ weights
+        return out
+
+    @cached_property
+    def unit(self) -> Array:
+        """The sd, or for a quantity that is nearly constant, its rounding level."""
+        return np.maximum(self.sd, 1e6 * EPS * np.abs(self.mean) + 1e-300)
+
+    def gaps(self, other: "Moments") -> tuple[Array, Array, float]:
+        """How far the means and sds, in sds, and the log integral are from another's."""
+        total = abs(self.rule.log_total - other.rule.log_total)
+        return np.abs(self.mean - other.mean) / self.unit, np.abs(self.sd - other.sd) / self.unit, total
+
+    def scatter(self) -> tuple[Array, Array, float]:
+        """As `gaps`, as three standard errors between a randomised rule's replicates."""
+        copies = np.equal.outer(self.rule.replicate, np.arange(REPLICATES))
+        weights = copies * self.rule.weight[:, None] * REPLICATES
+        totals, factor = weights.sum(axis=0), 3 / np.sqrt(REPLICATES - 1)
+        means = self.means @ weights - np.outer(self.mean, totals)
+        squares = self._squares(weights) - np.outer(self.sd**2, totals)
+        return (
+            factor * means.std(axis=1) / self.unit,
+            factor * squares.std(axis=1) / (2 * self.unit**2),
+            factor * float(totals.std()),
+        )
+
+    def rim_shares(self) -> tuple[Array, Array]:
+        """The outermost nodes' share of the first and of the second absolute moment."""
+        rim, weight = self.rule.rim, self.rule.weight
+        if not rim.any():
+            return np.zeros(len(self.mean)), np.zeros(len(self.mean))
+        second = self._squares(weight * rim) / self.unit**2
+        first = np.zeros(len(second))
+        heavy = np.flatnonzero(second > 1e-6)
+        sizes = np.abs(self.means[heavy] - self.mean[heavy, None]) + np.sqrt(self.variances[heavy])
+        first[heavy] = sizes @ (weight * rim) / (sizes @ weight)
+        return first, second
+
+    def spread(self) -> Array:
+        """A measure of each quantity's width that exists even if its sd does not."""
+        return (np.abs(self.means - self.mean[:, None]) + np.sqrt(self.variances)) @ self.rule.weight

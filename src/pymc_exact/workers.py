@@ -1,0 +1,92 @@
+"""Running fixed pieces of work on all cores, with a progress bar when it takes long.
+
+Work is cut into pieces by size alone and BLAS is held to one thread, so that results
+do not depend on the number of cores.
+"""
+
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from functools import cache
+
+import numpy as np
+import scipy.linalg  # noqa: F401  (loads SciPy's BLAS before the libraries are listed)
+from rich.console import Console
+from rich.progress import Progress, TimeElapsedColumn
+from threadpoolctl import ThreadpoolController
+
+_QUIET_SECONDS = 2.0
+
+
+class _Bar:
+    """A progress bar that appears only once the job has run for a while."""
+
+    def __init__(self, label: str, stack: ExitStack) -> None:
+        self.label, self.stack, self.start = label, stack, time.monotonic()
+        self.progress: Progress | None = None
+
+    def show(self, done: int, total: int | None) -> None:
+        if self.progress is None:
+            if time.monotonic() - self.start < _QUIET_SECONDS:
+                return
+            columns = *Progress.get_default_columns()[:3], TimeElapsedColumn()
+            bar = Progress(*columns, console=Console(stderr=True), transient=True)
+            self.progress = self.stack.enter_context(bar)
+            self.task = bar.add_task(self.label)
+        self.progress.update(self.task, completed=done, total=total)
+
+
+_bar: ContextVar[_Bar | None] = ContextVar("bar", default=None)
+_threads = cache(ThreadpoolController)
+
+
+@contextmanager
+def job(label: str, progressbar: bool = True) -> Iterator[None]:
+    """The setting for all numerical work. NaN and overflow are checked by value."""
+    with ExitStack() as stack:
+        stack.enter_context(_threads().limit(limits=1, user_api="blas"))
+        stack.enter_context(np.errstate(all="ignore"))
+        token = _bar.set(_bar.get() or _Bar(label, stack) if progressbar else None)
+        stack.callback(_bar.reset, token)
+        yield
+
+
+def report(done: int, total: int | None) -> None:
+    """Advance the current job's progress bar."""
+    if bar := _bar.get():
+        bar.show(done, total)
+
+
+def pieces(count: int, step: int) -> list[slice]:
+    """Cut `range(count)` into slices of at most `step`."""
+    step = max(1, step)
+    return [slice(at, min(at + step, count)) for at in range(0, count, step)]
+
+
+def cores() -> int:
+    """How many threads to use."""
+    return min(8, os.cpu_count() or 1)
+
+
+def run[T, R](function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """`[function(item) for item in items]`, on threads. Ctrl-C drops what is left."""
+    if len(items) < 2:
+        report(0, None)
+        return [function(item) for item in items]
+
+    def quietly(item: T) -> R:
+        with np.errstate(all="ignore"):
+            return function(item)
+
+    results: list[R] = []
+    pool = ThreadPoolExecutor(cores())
+    try:
+        for result in pool.map(quietly, items):
+            results.append(result)
+            report(len(results), len(items))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return results
