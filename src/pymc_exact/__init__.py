@@ -24,6 +24,8 @@ from pymc_exact.posterior.api import detect, load, sample, solve
 from pymc_exact.posterior.estimator import Estimator
 from pymc_exact.posterior.posterior import Posterior
 from pymc_exact.posterior.predictive import Predictive
+from pymc_exact.validation.api import assert_agrees, validate
+from pymc_exact.validation.result import Validation
 
 __version__ = importlib.metadata.version("pymc-exact")
 

@@ -42,6 +42,10 @@ class _Bar:
 _bar: ContextVar[_Bar | None] = ContextVar("bar", default=None)
 _threads = cache(ThreadpoolController)
 
+# Once it has freed a block this large, glibc keeps smaller ones for reuse. Otherwise it
+# hands each temporary back to the system, which doubles the time of array arithmetic.
+np.empty(31 * 2**20, np.uint8)
+
 
 @contextmanager
 def job(label: str, progressbar: bool = True) -> Iterator[None]:
@@ -71,17 +75,19 @@ def cores() -> int:
     return min(8, os.cpu_count() or 1)
 
 
-def run[T, R](function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+def run[T, R](function: Callable[[T], R], items: Sequence[T], threaded: bool = True) -> list[R]:
     """`[function(item) for item in items]`, on threads. Ctrl-C drops what is left."""
-    if len(items) < 2:
-        report(0, None)
-        return [function(item) for item in items]
+    results: list[R] = []
+    if len(items) < 2 or not threaded:
+        for item in items:
+            report(len(results), len(items) if items[1:] else None)
+            results.append(function(item))
+        return results
 
     def quietly(item: T) -> R:
         with np.errstate(all="ignore"):
             return function(item)
 
-    results: list[R] = []
     pool = ThreadPoolExecutor(cores())
     try:
         for result in pool.map(quietly, items):

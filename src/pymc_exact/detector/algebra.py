@@ -158,18 +158,7 @@ def scatter(x: Value, positions: Array, shape: Sequence[int]) -> Value:
 
 def cholesky(x: Value) -> Value:
     """The lower factor, read from the lower triangle. NaN if there is none."""
-    if symbolic(x) and x.op == "matmul" and symbolic(x.args[1]):
-        root, other = x.args
-        if other.op == "transpose" and other.args[0] is root and root.shape == x.shape:
-            return function("Cholesky", _lower_root, [root], x.shape)
     return function("Cholesky", arrays.cholesky, [x], x.shape)
-
-
-def _lower_root(root: Array) -> Array:
-    """The Cholesky factor of R Rᵀ, without squaring R's condition number."""
-    if np.triu(root, 1).any():
-        return arrays.triangle(root.mT).mT
-    return root * np.sign(root.diagonal(0, -2, -1))[..., None, :]
 
 
 def inverse(x: Value) -> Value:

@@ -16,9 +16,10 @@ from pymc.distributions import continuous, multivariate, timeseries
 from pymc.distributions.custom import CustomSymbolicDistRV
 from pymc.distributions.distribution import PartialObservedRV
 from pymc.variational.minibatch_rv import MinibatchRandomVariable
-from pytensor.graph.basic import Variable
+from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.replace import graph_replace
-from pytensor.graph.traversal import ancestors
+from pytensor.graph.traversal import ancestors, graph_inputs
+from pytensor.tensor.math import Dot
 from pytensor.tensor.random import basic as random
 from pytensor.tensor.random.op import RandomVariable
 
@@ -28,6 +29,8 @@ from pymc_exact.detector import named_dims, spatial
 from pymc_exact.detector.expr import Value, symbolic
 from pymc_exact.detector.quadratic import Quadratic
 from pymc_exact.detector.trace import Tracer
+from pymc_exact.errors import InvalidModelError
+from pymc_exact.gaussian.arrays import Array
 from pymc_exact.limits import require_room
 
 IMPROPER = (continuous.FlatRV, continuous.HalfFlatRV)
@@ -123,15 +126,43 @@ def noise(tracer: Tracer, rv: Variable) -> Noise | None:
     op = rv.owner.op
     if type(op) not in (random.NormalRV, random.LogNormalRV, random.MvNormalRV):
         return None
-    mean, scale = map(tracer, op.dist_params(rv.owner))
+    mean, spread = op.dist_params(rv.owner)
+    mean = tracer(mean)
     if type(op) is random.MvNormalRV:
+        lower = ex.padded(_covariance_factor(tracer, spread), spread.ndim)
         in_order = axes == tuple(range(rv.ndim))
-        return Noise(mean, _factor(scale), correlated=True) if in_order else None
+        return Noise(mean, lower, correlated=True) if in_order else None
+    scale = tracer(spread)
     if not symbolic(scale) and not ((scale > 0) & (scale < np.inf)).all():
         bad = scale[~((scale > 0) & (scale < np.inf))].flat[0]
         raise ValueError(f"its scale must be positive and finite, but is {bad:g}")
     mean, scale = (ex.transpose(ex.padded(v, rv.ndim), axes) for v in (mean, scale))
     return Noise(mean, scale, logarithmic=type(op) is random.LogNormalRV)
+
+
+def _covariance_factor(tracer: Tracer, covariance: Variable) -> Value:
+    """A `chol=` argument is used as it is, unless PyMC would have multiplied it out."""
+    product = covariance
+    while product.owner and getattr(product.owner.op, "is_left_expand_dims", False):
+        product = product.owner.inputs[0]
+    op = product.owner.op if product.owner else None
+    if isinstance(getattr(op, "core_op", op), Dot):
+        root, other = product.owner.inputs
+        marked = getattr(root.tag, "lower_triangular", False)
+        mirrored = other.owner and getattr(other.owner.op, "is_matrix_transpose", False)
+        if marked and mirrored and other.owner.inputs[0] is root:
+            if not all(isinstance(v, Constant) for v in graph_inputs([root])):
+                return al.function("a Cholesky factor", _triangular, [tracer(root)], tracer(root).shape)
+    return _factor(tracer(covariance))
+
+
+def _triangular(lower: Array) -> Array:
+    if (np.abs(np.triu(lower, 1)) > 0).any():
+        raise InvalidModelError(
+            "The `chol` of an MvNormal is not lower triangular, so PyMC's density and its "
+            "draws disagree. Pass cov=chol @ chol.T, or a lower triangular factor."
+        )
+    return lower
 
 
 def _factor(covariance: Value) -> Value:

@@ -216,10 +216,33 @@ def gather(sources: Sequence[Value], positions: Value) -> Value:
 
         return Expr("take", [table, positions], positions.shape, take)
 
+    sources, positions = _direct(sources, positions)
+    if not symbolic(*sources):
+        return gather(sources, positions)
+    if len(sources) == 1 and sources[0].size == positions.size == 1:
+        return reshape(sources[0], positions.shape)
+
     def pick(*arrays: Array) -> Array:
         return _flat(sources, arrays).take(positions, axis=1)
 
     return Expr("gather", sources, positions.shape, pick, positions)
+
+
+def _direct(sources: Sequence[Value], positions: Array) -> tuple[list[Value], Array]:
+    """Look through an earlier gather, and drop the sources that nothing is taken from.
+
+    So an element of `stack([a, b])` depends on only one of them.
+    """
+    sources = [s.args[0] if symbolic(s) and s.op == "reshape" else s for s in sources]
+    if len(sources) == 1 and sources[0].op == "gather":
+        sources, positions = list(sources[0].args), sources[0].info.reshape(-1)[positions]
+    if len(sources) > 1 and positions.size:
+        sizes = np.array([source.size for source in sources])
+        owner = sizes.cumsum().searchsorted(positions, side="right")
+        used = np.bincount(owner.reshape(-1), minlength=len(sizes)) > 0
+        positions = positions - np.cumsum(sizes * ~used)[owner]
+        sources = list(itertools.compress(sources, used))
+    return sources, np.asarray(positions)
 
 
 def rearrange(

@@ -34,6 +34,11 @@ def snapshot_of(model: Any) -> Snapshot:
     return snapshot
 
 
+def as_reported(model: Any, idata: Any) -> Any:
+    """Draws of the PyMC model, changed to mean what those of Bambi's `fit` mean."""
+    return model.backend._clean_results(idata, True, False) if _is_bambi(model) else idata
+
+
 def _report_as_bambi(snapshot: Snapshot, model: Any) -> None:
     """Report what `model.fit()` does: no offsets, no per-row means, a true intercept."""
     import bambi

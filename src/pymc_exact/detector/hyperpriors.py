@@ -73,9 +73,10 @@ def describe(tracer: Tracer, rv: Variable, transform: Any) -> Hyperparameter:
 def _support(tracer: Tracer, rv: Variable) -> Array:
     op = rv.owner.op
     name = getattr(op, "_print_name", ("",))[0]
-    given = [tracer(p) for p in op.dist_params(rv.owner)]
-    if isinstance(op, TruncatedRV):
-        low, high = given[-2:]
+    truncated = isinstance(op, TruncatedRV)
+    given = [tracer(p) for p in (rv.owner.inputs if truncated else op.dist_params(rv.owner))]
+    if truncated:
+        low, high = [value for value in given if value is not None][-2:]
         low = 0 if not symbolic(low) and np.isinf(low).all() and "Laplace" not in name else low
     elif name == "Categorical":
         low, high = 0, given[0].shape[-1] - 1
@@ -152,11 +153,29 @@ class Space:
 def _constrain(tracer: Tracer, h: Hyperparameter) -> Program | None:
     if h.transform is None:
         return None
+    if isinstance(h.transform, transforms.CholeskyCovPacked) and h.rv.ndim == 1:
+        return Program(_by_spread_and_angle(ex.variable(_FREE, h.free.shape, 0)))
     inputs = h.rv.owner.inputs
     like = h.transform.forward(h.rv, *inputs)
     free = tracer.placeholder(like, ex.variable(_FREE, h.free.shape, 0))
     value = tracer(h.transform.backward(free, *inputs))
     return Program([value, al.total(tracer(h.transform.log_jac_det(free, *inputs)))])
+
+
+def _by_spread_and_angle(free: Value) -> list[Value]:
+    """A packed Cholesky factor from log sds and atanh partial correlations; log Jacobian.
+
+    In PyMC's own coordinates the off-diagonal entries form a funnel with the sds.
+    """
+    rows, columns = np.tril_indices(int(np.sqrt(2 * free.size)))
+    on = rows == columns
+    log_sech = al.apply("log sech", lambda y: np.log(2) - np.logaddexp(y, -y), free)
+    logs = al.where(on, free, log_sech)
+    # Each entry has its row's sd, times the sech of each angle to its left.
+    factors = (rows[:, None] == rows) & (on | (columns < columns[:, None]))
+    length = al.apply("exp", np.exp, al.linear(factors, logs, free.shape))
+    packed = al.multiply(length, al.where(on, np.ones(()), al.apply("tanh", np.tanh, free)))
+    return [packed, al.total(al.multiply(logs, np.where(on, rows + 1.0, rows - columns)))]
 
 
 def _typical(tracer: Tracer, h: Hyperparameter, earlier: dict[str, Array]) -> Array:

@@ -164,7 +164,8 @@ def translate(tracer: "Tracer", node: Apply, args: list[Value]) -> list[Value]:
             "a scan must run for a fixed number of steps and draw no random numbers"
         )
     steps, outer = int(args[0]), iter(args[1:])
-    inputs, outputs = iter(op.inner_inputs), iter(op.inner_outputs)
+    body = op.fgraph.unfreeze()
+    inputs, outputs = iter(body.inputs), iter(body.outputs)
     sequences = {
         next(inputs): ex.index(next(outer), np.s_[:steps]) for _ in range(info.n_seqs)
     }

@@ -12,6 +12,7 @@ from pytensor.tensor.linalg.constructors import BlockDiagonal
 from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
 from pytensor.tensor.linalg.inverse import MatrixInverse
 from pytensor.tensor.linalg.solvers.general import Solve
+from pytensor.tensor.linalg.solvers.linear_control import TRSYL
 from pytensor.tensor.linalg.solvers.lstsq import Lstsq, TensorSolve
 from pytensor.tensor.linalg.solvers.psd import CholeskySolve
 from pytensor.tensor.linalg.solvers.triangular import SolveTriangular
@@ -21,7 +22,7 @@ from pytensor.tensor.signal.conv import Convolve1d, Convolve2d
 from pymc_exact.detector import algebra as al
 from pymc_exact.detector import expr as ex
 from pymc_exact.detector.expr import Value, symbolic
-from pymc_exact.detector.rules import black_box, moves, rule
+from pymc_exact.detector.rules import black_box, linear_in, moves, rule
 from pymc_exact.gaussian.arrays import Array
 
 BATCHED = (
@@ -126,4 +127,5 @@ def _convolve(node: Apply, signal: Value, kernel: Value, full: Value) -> Value:
     return al.total(al.multiply(ex.rearrange(windows, [signal]), taps), axes)
 
 
+rule(TRSYL)(linear_in(2))
 rule(BlockDiagonal)(moves(None))

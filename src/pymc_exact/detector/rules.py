@@ -25,6 +25,7 @@ from pymc_exact.detector import algebra as al
 from pymc_exact.detector import expr as ex
 from pymc_exact.detector.expr import Value, symbolic
 from pymc_exact.gaussian.arrays import Array
+from pymc_exact.limits import require_room
 
 type Rule = Callable[..., Any]
 
@@ -315,15 +316,21 @@ def _dot(node: Apply, a: Value, b: Value) -> Value:
     return al.matmul(a, b)
 
 
-def by_basis(node: Apply, x: Value, *rest: Value) -> Any:
-    """The rule for an Op that is linear in its first operand: tabulate its matrix."""
-    if symbolic(*rest) or not symbolic(x):
-        return black_box(node, x, *rest)
-    images = [perform(node, e.reshape(x.shape), *rest)[0] for e in np.eye(x.size)]
-    return al.linear(np.reshape(images, (x.size, -1)).T, x, images[0].shape)
+def linear_in(position: int) -> Rule:
+    """The rule for an Op that is linear in one operand: tabulate its matrix."""
+
+    def translate(node: Apply, *args: Value) -> Any:
+        before, x, after = args[:position], args[position], args[position + 1 :]
+        if symbolic(*before, *after) or not symbolic(x):
+            return black_box(node, *args)
+        require_room(2.0 * x.size**2, f"The matrix of {node.op}", "Use a shorter operand.")
+        images = [perform(node, *before, e.reshape(x.shape), *after)[0] for e in np.eye(x.size)]
+        return al.linear(np.reshape(images, (x.size, -1)).T, x, images[0].shape)
+
+    return translate
 
 
-rule(fft.RFFTOp, fft.IRFFTOp)(by_basis)
+rule(fft.RFFTOp, fft.IRFFTOp)(linear_in(0))
 
 
 # Sparse matrices. A constant one stays sparse; one that holds unknowns is kept dense.

@@ -22,11 +22,20 @@ class Conditional(ABC):
     Vectors are (indices, K). With K = 1 they may have any number of columns.
     """
 
-    log_mass: Array
-    """log ∫ exp(-½ Σ weight·row²) dx at each node."""
+    @property
+    @abstractmethod
+    def log_mass(self) -> Array:
+        """log ∫ exp(-½ Σ weight·row²) dx at each node."""
 
-    loss: Array
-    """A quick estimate of the rounding error, in nats and in posterior sds."""
+    @property
+    @abstractmethod
+    def log_peak(self) -> Array:
+        """The log density at the mean."""
+
+    @property
+    @abstractmethod
+    def loss(self) -> Array:
+        """A quick estimate of the rounding error, in nats and in posterior sds."""
 
     @abstractmethod
     def mean(self) -> Array:
@@ -48,9 +57,9 @@ class Conditional(ABC):
     def root(self, node: int, vectors: Array) -> Array:
         """B such that BᵀB is the covariance of `vectors.T @ x` at one node."""
 
+    @abstractmethod
     def losses(self) -> Array:
         """A thorough estimate of the rounding error that each index suffers."""
-        return np.broadcast_to(self.loss, self.mean().shape)
 
     def weakest(self) -> Array:
         """The indices that are to blame for the first node's loss."""
@@ -71,7 +80,6 @@ class Factor(Conditional):
         self.lower = arrays.cholesky(schur)
         self.squares = corner - np.square(self.lower[:, -1, :-1]).sum(axis=1)
         self.rotated = np.zeros(len(corner), bool)
-        self._measure()
 
     @classmethod
     def from_qr(cls, pattern: Pattern, values: Array, gross: Array) -> "Factor":
@@ -81,30 +89,44 @@ class Factor(Conditional):
         self.lower = np.ascontiguousarray(self._tail(values))
         self.squares = values[-1] ** 2
         self.rotated = np.ones(values.shape[1], bool)
-        self._measure()
         return self
 
     def replace(self, nodes: Array, other: "Factor") -> None:
         """Take some nodes' factors from another batch."""
         self.values[:, nodes], self.lower[nodes] = other.values, other.lower
         self.squares[nodes], self.rotated[nodes] = other.squares, other.rotated
-        self._measure()
+        vars(self).pop("loss", None)
 
     def _tail(self, values: Array) -> Array:
         size = self.pattern.tail
         return values[len(self.pattern.row) :].reshape(size, size, -1).T
 
-    def _measure(self) -> None:
-        sparse = self.values[self.pattern.ptr[:-1]]
-        pivots = np.concatenate([sparse, self.lower.diagonal(0, 1, 2).T[:-1]])
-        self.pivots, count = pivots, len(pivots)
-        half = 0.5 * (count * LOG_2PI - self.squares)
-        self.log_mass = half - np.log(pivots).sum(axis=0)
-        worst = (self.gross[:-1] / pivots**2).max(axis=0, initial=1)
-        self.loss = EPS * np.where(
+    @property
+    def pivots(self) -> Array:
+        """The diagonal of L, without the constant's entry."""
+        sparse = self.values.take(self.pattern.ptr[:-1], axis=0)
+        return np.concatenate([sparse, self.lower.diagonal(0, 1, 2).T[:-1]])
+
+    @property
+    def log_peak(self) -> Array:
+        pivots = self.pivots
+        return np.einsum("ik->k", np.log(pivots, pivots)) - len(pivots) * LOG_2PI / 2
+
+    @property
+    def log_mass(self) -> Array:
+        return -self.log_peak - self.squares / 2
+
+    @cached_property
+    def loss(self) -> Array:
+        ratios = self.pivots
+        np.divide(self.gross[:-1], np.square(ratios, ratios), ratios)
+        worst = ratios.max(initial=1)  # much quicker than a maximum for each node
+        if not len(ratios) * worst < 1e8:
+            worst = ratios.max(axis=0, initial=1)
+        return EPS * np.where(
             self.rotated,
             np.sqrt(worst) + np.sqrt(self.gross[-1]),
-            count * worst + self.gross[-1],
+            len(ratios) * worst + self.gross[-1],
         )
 
     def _sweep(self, kernel: kernels.Kernel, values: Array, x: Array) -> None:
@@ -139,7 +161,8 @@ class Factor(Conditional):
         return self._backward(np.zeros((len(self.pattern.order), len(self.lower))), 1)
 
     def draw(self, rng: np.random.Generator, count: int) -> Array:
-        return self._backward(rng.standard_normal((len(self.pattern.order), count)), 1)
+        shape = len(self.pattern.order), count
+        return self._backward(kernels.normals(rng, shape, self.pattern.steps), 1)
 
     def solve(self, vectors: Array) -> Array:
         return self._backward(self._forward(self.values, self.lower, vectors), 0)

@@ -15,27 +15,47 @@ from typing import Any
 
 import numba
 import numpy as np
-from numba.extending import overload
+from llvmlite import ir
+from numba.extending import intrinsic, overload
 
 from pymc_exact.gaussian.arrays import Array
 
-# Interpreted steps that cost about as much as loading the compiled loops.
-_PATIENCE = 250_000
+LANES = 8
+
+LONG_CALL = 6_000  # steps in one call, past which a problem is not small
+_PATIENCE = 2_000_000  # steps in all, by which compiling would have paid for itself
 
 
 class Kernel:
-    """A loop that is interpreted until that has cost more than compiling would."""
+    """A loop that is interpreted until compiling it is worth the wait."""
 
-    spent = 0.0
-
-    def __init__(self, loop: Callable[..., Any]) -> None:
-        self.loop = loop
+    def __init__(self, loop: Callable[..., None]) -> None:
+        self.loop, self.spent = loop, 0.0
         self.compiled = numba.njit(loop, cache=True, nogil=True, error_model="numpy")
 
-    def __call__(self, steps: float, *arguments: Any) -> Any:
-        Kernel.spent += steps
-        patient = Kernel.spent < _PATIENCE or steps == 0
-        return (self.loop if patient else self.compiled)(*arguments)
+    def __call__(self, steps: float, *arguments: Any) -> None:
+        if not steps:
+            return
+        self.spent += steps if steps < LONG_CALL else np.inf
+        if self.spent > _PATIENCE:
+            self.compiled(*arguments)
+        else:  # a list of an array's rows is quicker to index, and shares its memory
+            self.loop(*(list(a) if getattr(a, "ndim", 0) == 2 else a for a in arguments))
+
+
+@numba.njit(cache=True, nogil=True)
+def _fill_normal(rng: np.random.Generator, out: Array) -> None:
+    for k in range(len(out)):
+        out[k] = rng.standard_normal()
+
+
+def normals(rng: np.random.Generator, shape: tuple[int, int], steps: float) -> Array:
+    """`rng.standard_normal(shape)`, quicker for a factor whose loops are compiled."""
+    if steps < LONG_CALL:
+        return rng.standard_normal(shape)
+    out = np.empty(shape)
+    _fill_normal(rng, out.reshape(-1))
+    return out
 
 
 def _subtract(out: Array, i: int, a: Array, p: int, b: Array, q: int) -> None:
@@ -47,17 +67,37 @@ def _divide(out: Array, i: int, a: Array, p: int) -> None:
 
 
 def _root(out: Array, i: int) -> None:
-    out[i] = np.sqrt(out[i])
+    np.sqrt(out[i], out[i])
 
 
 _INLINE = {"error_model": "numpy", "forceinline": True, "_nrt": False}
+
+
+@intrinsic
+def _subtract_eight(context: Any, out: Any, i: Any, a: Any, p: Any, b: Any, q: Any) -> Any:
+    """`_subtract` for exactly eight lanes. LLVM does not vectorise so short a loop."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        vector = ir.VectorType(ir.DoubleType(), LANES).as_pointer()
+        places = []
+        for kind, array, index in zip(signature.args[::2], arguments[::2], arguments[1::2], strict=True):
+            data = context.make_array(kind)(context, builder, array).data
+            places.append(builder.gep(builder.bitcast(data, vector), [index]))
+        kept, left, right = (builder.load(place, align=8) for place in places)
+        builder.store(builder.fsub(kept, builder.fmul(left, right)), places[0], align=8)
+
+    if out.layout == a.layout == b.layout == "C":
+        return numba.void(out, numba.intp, a, numba.intp, b, numba.intp), generate
+    return None
 
 
 @overload(_subtract, jit_options=_INLINE, strict=False)
 def _subtract_lanes(out: Any, i: Any, a: Any, p: Any, b: Any, q: Any) -> Any:
     def loop(out: Array, i: int, a: Array, p: int, b: Array, q: int) -> None:
         to, left, right = np.uintp(i), np.uintp(p), np.uintp(q)
-        if a.shape[1] == 1:
+        if a.shape[1] == LANES:
+            _subtract_eight(out, i, a, p, b, q)
+        elif a.shape[1] == 1:
             factor = a[left, 0]
             for k in range(out.shape[1]):
                 out[to, k] -= factor * b[right, k]

@@ -9,7 +9,9 @@ import scipy.sparse
 from pymc_exact.gaussian import arrays
 from pymc_exact.gaussian.arrays import Array
 from pymc_exact.gaussian.factor import Conditional, Factor
+from pymc_exact.gaussian.kernels import LANES, LONG_CALL
 from pymc_exact.gaussian.pattern import Pattern
+from pymc_exact.gaussian.pencil import Pencil
 from pymc_exact.gaussian.precision import Precision
 from pymc_exact.gaussian.rows import Rows, stack
 
@@ -58,6 +60,22 @@ class System:
     def width(self) -> int:
         """The numbers held for each node."""
         return self.precision.width
+
+    @property
+    def lanes(self) -> int:
+        """The fewest nodes that are worth treating together."""
+        return LANES if self.pattern.lead else 1
+
+    @property
+    def threaded(self) -> bool:
+        """Whether threads help. Interpreted loops would only compete for the GIL."""
+        return not 0 < self.pattern.steps < LONG_CALL
+
+    def pencil(self, table: Array) -> Pencil | None:
+        """A quick way to draw at many nodes near this one, if the precision allows."""
+        if self.always_qr or self.pattern.lead or self.precision.direct:
+            return None
+        return Pencil.around(self.precision, table)
 
     def holding(self, i: Array, j: Array) -> "System":
         """A system whose conditionals can give the covariances (i, j)."""

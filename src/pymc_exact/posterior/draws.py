@@ -12,6 +12,7 @@ from pymc_exact import workers
 from pymc_exact.detector.expr import Program, Value
 from pymc_exact.errors import AccuracyError, quoted
 from pymc_exact.gaussian.arrays import Array
+from pymc_exact.gaussian.pencil import Pencil
 from pymc_exact.limits import require_room
 from pymc_exact.posterior.fitting import Fit
 from pymc_exact.posterior.labels import Labels
@@ -65,21 +66,18 @@ def draw(
     if fit.integrator:
         theta = problem.space(*fit.integrator.draw(rng, count))[0]
     results: dict[Any, Array] = {}
-    batches = problem.batches(count) if names else workers.pieces(count, 2**20)
+    pencil = None
+    if names and theta:
+        pencil = problem.system.pencil(problem.table(fit.nodes.values, 1))
+    batches = problem.batches(count, factored=pencil is None) if names else workers.pieces(count, 2**20)
     seeds = np.random.SeedSequence(rng.integers(2**63, size=2).tolist()).spawn(len(batches))
 
     def fill(k: int) -> None:
         at, own = batches[k], np.random.Generator(np.random.SFC64(seeds[k]))
         values, size = {name: v[at] for name, v in theta.items()}, at.stop - at.start
         if names:
-            nodes = problem.at(values, size if theta else 1, 10 * problem.allowed)
-            x = nodes.conditional.draw(own, size)
-            if not np.isfinite(nodes.conditional.log_mass).all():
-                raise AccuracyError(
-                    f"The density vanishes abruptly for some values of {quoted(theta)}. "
-                    "Give it a prior whose support is the range of valid values."
-                )
-            values |= {name: read(nodes.table, x) for name, read in readers.items()}
+            table, x = _gaussian(problem, pencil, values, size, own)
+            values |= {name: read(table, x) for name, read in readers.items()}
         for part in workers.pieces(size, 2**20 // program.width):
             some = {name: value[part] for name, value in values.items()}
             length = part.stop - part.start
@@ -90,8 +88,25 @@ def draw(
                     results.setdefault(key, np.empty((count, *value.shape[1:]), value.dtype))
                 results[key][at][part] = value
 
-    workers.run(fill, range(len(batches)))
+    problem.run(fill, range(len(batches)))
     return {key: results[key].reshape(*shape, *outputs[key].shape) for key in outputs}
+
+
+def _gaussian(
+    problem: Problem, pencil: Pencil | None, theta: dict[str, Array], count: int, rng: np.random.Generator
+) -> tuple[Array, Array]:
+    """The table at some draws of θ, and a draw of x for each."""
+    if pencil is not None:
+        table = problem.table(theta, count)
+        if (x := pencil.draw(table, rng)) is not None:
+            return table, x
+    nodes = problem.at(theta, count if theta else 1, 10 * problem.allowed)
+    if not np.isfinite(nodes.conditional.loss).all():
+        raise AccuracyError(
+            f"The density vanishes abruptly for some values of {quoted(theta)}. "
+            "Give it a prior whose support is the range of valid values."
+        )
+    return nodes.table, nodes.conditional.draw(rng, count)
 
 
 def tree(

@@ -29,7 +29,7 @@ class Fit:
         self.tolerance = tolerance or default_tolerance(len(problem.space.start))
         problem.allowed = min(self.tolerance, 1e-3) / 100
         self.integrator = self._integrator()
-        _ = self.integrator.settled
+        self._require_tails(self.integrator)
 
     @property
     def rule(self) -> Rule:
@@ -67,6 +67,24 @@ class Fit:
                 raise improper(target, np.minimum(distance, 0))
         self.rounding = self._require_digits(nodes, self.tolerance / 4)
         return Integrator(target, modes, prior, self.tolerance)
+
+    def _require_tails(self, integrator: Integrator) -> None:
+        """Refuse if mass runs on to where double precision cannot follow it."""
+        rule, target = integrator.settled[0].rule, integrator.target
+        for axis in np.flatnonzero(target.logarithmic):
+            for sign in (1, -1):
+                outward = sign * (rule.u[:, axis] - target.start[axis])
+                if rule.weight @ (outward > 12) < self.tolerance / 10:
+                    continue
+                order = np.argsort(-outward)
+                node = order[[rule.weight[order].cumsum().searchsorted(self.tolerance / 10)]]
+                u = rule.u[node] + 2 * sign * np.eye(target.dimension)[axis]
+                if not np.isfinite(target.log_density(u, rule.state[node])):
+                    raise AccuracyError(
+                        f"Some of the posterior mass of '{target.names[axis]}' lies closer to "
+                        "a bound, or further out, than double precision can resolve. Use a "
+                        "prior that puts less weight there."
+                    )
 
     def _nowhere_finite(self, nodes: Nodes) -> SolveError:
         reading = self.problem.reading

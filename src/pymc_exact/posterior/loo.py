@@ -145,7 +145,7 @@ def _log_evidence_without(integrator: Integrator, unit: Holdouts) -> float:
             height[at] -= unit(nodes)[0][0]
         return np.where(np.isfinite(height), height, -np.inf)
 
-    rest = dataclasses.replace(target, log_density=log_density, start=integrator.peaks[0].mode.centre)
+    rest = dataclasses.replace(target, log_density=log_density, quick=log_density, start=integrator.peaks[0].mode.centre)
     fresh = Integrator(rest, find_modes(rest, prior), prior, _TOLERANCE)
     nothing = fresh.expect(lambda rule: (np.zeros((0, len(rule))),) * 2, "a left-out group")
     return nothing[0].rule.log_total

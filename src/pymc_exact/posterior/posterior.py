@@ -178,6 +178,13 @@ class Posterior(Distribution):
         groups["sample_stats"] = {"diverging": np.zeros((chains, draws), bool)}
         return drawing.tree(self._fit, self._labels, groups, self._data(), (chains, draws))
 
+    def _free_draws(self, count: int, seed: int) -> xr.Dataset:
+        """Draws of the PyMC model's own free variables, whatever is reported."""
+        outputs = {name: unknown.value for name, unknown in self._reading.unknowns.items()}
+        with workers.job("Drawing"):
+            found = drawing.draw(self._fit, self._problem, outputs, (1, count), drawing.generator(seed))
+        return self._labels.dataset(found, {"chain": [0], "draw": np.arange(count)})
+
     def _data(self) -> dict[str, dict[str, Any]]:
         snapshot = self._snapshot
         responses = [snapshot.values[rv] for rv in snapshot.observed]
@@ -235,10 +242,12 @@ class Posterior(Distribution):
         with workers.job("Saving"):
             storage.save(self._fit, self._streamed, path)
 
+    def _title(self) -> str:
+        return f"Posterior ({self.method}; estimated error {self.error:.0e} sd)"
+
     def _describe(self) -> tuple[str, pd.DataFrame, list[str]]:
         sizes = {name: self._value(name).size for name in self._snapshot.main}
         shown = [name for name, size in sizes.items() if size <= 2000]
         hidden = [name for name in sizes if name not in shown]
         notes = [f"Not shown: {quoted(hidden)}. See summary()."] if hidden else []
-        title = f"Posterior ({self.method}; estimated error {self.error:.0e} sd)"
-        return title, self.summary(shown[:40]), notes
+        return self._title(), self.summary(shown[:40]), notes

@@ -1,8 +1,8 @@
 """A model as numbers: the Gaussian block and the log density at any nodes of θ."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from pymc_exact.detector.equations import Equations, Share
 from pymc_exact.detector.hyperpriors import Space
 from pymc_exact.detector.reading import Reading, blaming
 from pymc_exact.detector.table import Table
+from pymc_exact.gaussian import wide
 from pymc_exact.gaussian.arrays import Array
 from pymc_exact.gaussian.factor import Conditional
 from pymc_exact.gaussian.system import System
@@ -71,11 +72,11 @@ class Problem:
         self.shares |= instead
         self.total = Share.joined([equations.volume, *self.shares.values()])
         self.space = Space(reading.tracer, reading.hyperparameters, priors)
-        self.system = System(self.total.rows, equations.size)
+        self.system = wide.system(self.total.rows, equations.size)
         self.table = equations.table
         self.allowed = 1e-5
         """The rounding error that is let pass at a node that matters."""
-        self._highest = -np.inf
+        self._highest, self._repairing = -np.inf, False
 
     def _prior_terms(self, density: Density) -> list[ex.Value]:
         if density.role == "potential":
@@ -95,15 +96,20 @@ class Problem:
         """Roughly the nanoseconds that one node takes."""
         return self.system.work + self.space.work + 2 * (self.table.program.work + self.table.size)
 
-    def batches(self, count: int, extra: int = 0) -> list[slice]:
+    def batches(self, count: int, extra: int = 0, factored: bool = True) -> list[slice]:
         """Nodes in batches that fit the cache, given `extra` more numbers for each."""
-        if self.closed_form:
-            return workers.pieces(count, 2**20 // (self.system.size + extra))
-        width = self.system.width + self.table.size + self.table.program.width + extra
-        lanes = max(2**18 // width, 8 if self.system.pattern.lead and width < 2**21 else 1)
-        if count * self.work > 8e6:
+        width = self.table.size + self.table.program.width + extra
+        if self.closed_form or not factored:
+            return workers.pieces(count, max(8, 2**19 // (width + self.system.size)))
+        width += self.system.width
+        lanes = max(2**18 // width, min(self.system.lanes, 2**24 // width))
+        if count * self.work > 8e6 and self.system.threaded:
             lanes = min(lanes, -(-count // 2))
         return workers.pieces(count, lanes)
+
+    def run[T, R](self, function: Callable[[T], R], batches: Sequence[T]) -> list[R]:
+        """Work through batches of nodes, on all cores if that helps."""
+        return workers.run(function, batches, self.closed_form or self.system.threaded)
 
     @cached_property
     def only(self) -> Conditional:
@@ -151,9 +157,9 @@ class Problem:
             loss = np.where(possible, nodes.conditional.loss, 0)
             return np.stack([rest + nodes.conditional.log_mass, loss])
 
-        return np.concatenate(workers.run(batch, self.batches(len(u))), axis=1)
+        return np.concatenate(self.run(batch, self.batches(len(u))), axis=1)
 
-    def log_density(self, u: Array, state: Array) -> Array:
+    def log_density(self, u: Array, state: Array, quick: bool = False) -> Array:
         """The unnormalised log density of θ, repaired where lost digits would matter."""
         if not len(u):
             return np.zeros(0)
@@ -163,9 +169,14 @@ class Problem:
         depth = self._highest - height
         spoilt = ~(loss <= self.allowed * np.exp(np.clip(depth / 2, 0, 8)))
         spoilt &= (loss != 0) & ~(sound & (depth > 300))
+        if quick and not self._repairing:
+            spoilt &= depth < 300
         if spoilt.any() and not self.system.always_qr:
-            height[spoilt] = self._evaluate(u[spoilt], state[spoilt], 0.0)[0]
-        return _usable(height)
+            height[spoilt], loss[spoilt] = self._evaluate(u[spoilt], state[spoilt], 0.0)
+            self._repairing |= bool((height[spoilt] > self._highest - 5).any())
+        # Without a correct digit a point counts as empty, unless it is plainly far down.
+        # The fit is refused if the mass reaches such points.
+        return _usable(np.where((loss < 0.3) | (height < self._highest - 300) | (self._highest == -np.inf), height, np.nan))
 
     def natural(self, u: Array, state: Array) -> Array:
         """The hyperparameters' scalars, (scalars, nodes)."""
@@ -178,11 +189,12 @@ class Problem:
         smooth = ("exp", "sqrt", "pow", "log", "abs", "sign", "reciprocal")
         steps = self.table.program.nodes
         only_scales = bool(space.logarithmic.all()) and all(
-            node.size <= 32 or (node.op != "opaque" and (node.op != "map" or node.info in (*smooth, "clip")))
+            node.size <= 32 or (node.op != "opaque" and (node.op != "map" or node.label in (*smooth, "clip")))
             for node in steps
-        ) and not any(node.op == "map" and node.info in ("sin", "cos", "tan") for node in steps)
+        ) and not any(node.op == "map" and node.label in ("sin", "cos", "tan") for node in steps)
         return Target(
             self.log_density,
+            partial(self.log_density, quick=True),
             self._log_prior,
             self.natural,
             space.start,

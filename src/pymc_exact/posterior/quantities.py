@@ -99,7 +99,7 @@ class Group:
                     cells = out[self.places[quantity.name], at]
                     cells[...] = result.reshape(len(allowed), -1).T + (cells if out is variances else 0)
 
-        workers.run(fill, list(self.over(rule)))
+        self.problem.run(fill, list(self.over(rule)))
         return means, variances
 
     def _natural(self, rule: Rule) -> tuple[Array, Array]:

@@ -147,7 +147,7 @@ def place(grid: Grid, state: int | None, uniforms: Array) -> Array:
     return grid.stretch(np.stack(z, axis=1))
 
 
-BLUR = 0.75
+BLUR = 1.1
 """The sd, in cells, with which a finely spaced line of points reads as continuous."""
 
 

@@ -70,8 +70,11 @@ class Integrator:
                 yield from (Level("hermite", count) for count in (3, 4, 6, 8))
             first = (0.5, 0.8, 1.1)[size - 1]
             yield from (Level("lattice", first * 0.72**k) for k in range(20))
-        longest = target.affordable(120, 2**14, 2**21) // REPLICATES
-        yield from (Level("sobol", 2**k) for k in range(7, longest.bit_length()))
+        yield from (Level("sobol", 2**k) for k in range(7, self._longest.bit_length()))
+
+    @property
+    def _longest(self) -> int:
+        return self.target.affordable(120, 2**14, 2**21) // REPLICATES
 
     @cached_property
     def _clouds(self) -> list[Cloud]:
@@ -194,6 +197,9 @@ class Integrator:
                 return stage, moments
             if family == "hermite" and errors[-1] > 60 * self.tolerance / len(errors) ** 2:
                 skipped.add(family)
+            if family == "sobol" and len(errors) > 5:
+                if min(errors[-3:]) * np.sqrt(level.size / self._longest) > 1.5 * self.tolerance:
+                    break  # the longest sequence would not do either
         reached = f"only to {errors[-1]:.2g} sd" if errors else "by no rule"
         raise AccuracyError(
             f"The moments of {names} could be integrated over {quoted(self.target.names)} "
@@ -234,15 +240,22 @@ class Integrator:
 
         def natural(rule: Rule) -> tuple[Array, Array]:
             values = self.target.natural(rule.u, rule.state)
-            # The unconstrained axes keep the test strict where natural moments diverge.
-            values = np.concatenate([values, rule.u.T[self.target.logarithmic]])
             return values, np.broadcast_to(0.0, values.shape)
 
         return self.expect(natural, "the hyperparameters")
 
-    def parts(self) -> Iterator[tuple[Grid, int | None, int, float]]:
+    @cached_property
+    def detailed(self) -> Stage:
+        """A finer stage if one is cheap, since a density needs more nodes than a moment."""
+        stage, size = self.settled[0], self.target.dimension
+        spacing = stage.level.size if stage.level.family == "lattice" else 0.9
+        spacing *= (0.35, 0.6, 1)[size - 1]
+        if size == GRID_AXES or (12 / spacing) ** size > self.target.affordable(0.03, 0, 10**5):
+            return stage
+        return self.stage(Level("lattice", spacing)) or stage
+
+    def parts(self, stage: Stage) -> Iterator[tuple[Grid, int | None, int, float]]:
         """Each grid and state with mass: the grid, its key and number, and the mass."""
-        stage = self.settled[0]
         for grid in stage.grids:
             weight = np.exp(grid.rule.log_weight - stage.rule.log_total)
             masses = np.bincount(grid.rule.state, weight)
@@ -250,7 +263,7 @@ class Integrator:
                 yield grid, state if self.target.states > 1 else None, state, masses[state]
 
     def _placed(self, choice: Array, uniforms: Array) -> tuple[Array, Array]:
-        parts = list(self.parts())
+        parts = list(self.parts(self.settled[0]))
         levels = np.cumsum([mass for *_, mass in parts])
         chosen = levels.searchsorted(choice * levels[-1])
         u, state = np.empty((len(choice), self.target.dimension)), np.empty_like(chosen)

@@ -151,7 +151,7 @@ class Mixture:
 def marginal(integrator: Integrator, function: AtNodes) -> Mixture:
     """The distribution of one scalar function of θ, from the grids' smooth density."""
     weights, means, sds = [], [], []
-    for grid, key, state, mass in integrator.parts():
+    for grid, key, state, mass in integrator.parts(integrator.detailed):
         size = len(grid.bounds)
         probes = grid.stretch(np.concatenate([np.eye(size), -np.eye(size), [[0] * size]]))
         values = function(probes, np.full(len(probes), state))

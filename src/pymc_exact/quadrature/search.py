@@ -108,7 +108,7 @@ def climb(target: Target, starts: Array, basis: Array) -> list[Mode]:
             step /= np.maximum(1, np.abs(step * target.logarithmic).max(axis=1) / 2)[:, None]
             lengths = _LENGTHS[1:4] if promise.max() < 3 and steady.all() else _LENGTHS
             trials = u[k, None] + lengths[:, None] * step[:, None]
-            values = target(trials)
+            values = target(trials, quick=True)
             gain[moving] = np.maximum(values.max(axis=1) - height[k], 0)
             better = gain[moving] > 0
             u[k[better]] = trials[np.arange(len(k)), values.argmax(axis=1)][better]
@@ -119,7 +119,7 @@ def climb(target: Target, starts: Array, basis: Array) -> list[Mode]:
     return [
         Mode(u[k], _balanced(roots[k]), height[k], settled[k])
         for k in np.argsort(-height)
-        if np.isfinite(height[k])
+        if np.isfinite(height[k]) and np.linalg.norm(roots[k], axis=1).min() > 0
     ]
 
 
@@ -185,7 +185,7 @@ def _other_peaks(target: Target, prior: PriorRange, mode: Mode) -> Array:
             across = prior.spread(axis, (np.arange(count) + 0.5) / count)
             lines.append(np.tile(mode.centre, (len(around) + count, 1)))
             lines[-1][:, axis] = np.sort(np.concatenate([around, across]))
-        heights = np.split(target(np.vstack(lines)), np.cumsum([len(x) for x in lines]))
+        heights = np.split(target(np.vstack(lines), quick=True), np.cumsum([len(x) for x in lines]))
         rough = []
         for axis, line, height in zip(axes, lines, heights, strict=False):
             peaks = _peaks(height)
@@ -199,7 +199,9 @@ def _other_peaks(target: Target, prior: PriorRange, mode: Mode) -> Array:
             raise _too_many(target, axes)
     found.sort(key=lambda pair: -pair[0])
     close = sum(height > mode.height - _NEGLIGIBLE for height, _ in found)
-    return np.array([point for _, point in found[: min(close, 4 * MAX_MODES) + 3]])
+    # A low peak on a line may lead to a high one off it.
+    low = [pair for pair in found[close:] if pair[0] > mode.height - 200 or not target.only_scales]
+    return np.array([point for _, point in found[: min(close, 4 * MAX_MODES)] + low[:3]])
 
 
 def _peaks(height: Array) -> Array:

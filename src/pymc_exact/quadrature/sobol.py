@@ -72,10 +72,16 @@ class Proposal:
     def from_points(cls, u: Array, weight: Array) -> "Proposal":
         """Fitted to weighted points, one axis after another."""
         size, effective = u.shape[1], 1 / (weight @ weight)
-        centre = weight @ u
-        root = np.linalg.qr((u - centre) * np.sqrt(weight)[:, None], mode="r").T
+        # The axes that best predict the spread of others go first.
+        gaps = u - weight @ u
+        both = np.cov(np.hstack([gaps, np.log(np.abs(gaps) + 1e-300)]).T, aweights=weight)
+        sds = np.sqrt(both.diagonal())
+        influence = np.square(both / np.outer(sds, sds))[:size, size:] * (1 - np.eye(size))
+        sequence = np.argsort(influence.sum(axis=0) - influence.sum(axis=1))
+        centre, u = weight @ u, gaps[:, sequence]
+        root = np.linalg.qr(u * np.sqrt(weight)[:, None], mode="r").T
         root *= np.sign(root.diagonal())
-        white = np.linalg.solve(root, (u - centre).T)
+        white = np.linalg.solve(root, u.T)
         edge = min(3.0, float(-ndtri(8 / max(effective, 50))))
         knots = np.linspace(-edge, edge, 7)
         z, funnel, curves = np.zeros(u.shape), np.zeros((size, size)), []
@@ -88,7 +94,7 @@ class Proposal:
             levels = weight[order].cumsum() - weight[order] / 2
             curves.append(_curve(knots, np.interp(ndtr(knots), levels, residual[order]), size))
             z[:, axis] = np.interp(residual, curves[-1], _Z).clip(-3.5, 3.5)
-        return cls(centre, root, np.array(curves), funnel)
+        return cls(centre, root[sequence.argsort()], np.array(curves), funnel)
 
 
 class Cloud:
@@ -128,7 +134,7 @@ class Cloud:
         """Refit the proposal to its own weighted points, if it wastes many."""
         target = self.peak.target
         self.rule(64)
-        if _efficiency(log_sum(self._weights, 2)) > 0.5:
+        if _efficiency(log_sum(self._weights, 2)) > 0.7:
             return
         count = target.affordable(0.3, 1024, 1024 * target.dimension)
         rng, first = np.random.default_rng(0), self.proposal

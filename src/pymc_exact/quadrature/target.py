@@ -17,6 +17,8 @@ class Target:
     """An unnormalised density over unconstrained axes and a few discrete states."""
 
     log_density: AtNodes
+    quick: AtNodes
+    """As `log_density`, but it may give up on points that look hopeless."""
     log_prior: AtNodes
     natural: AtNodes
     """The hyperparameters as the modeller declared them, (scalars, nodes)."""
@@ -37,15 +39,15 @@ class Target:
         """About how many points can be evaluated in some time, within bounds."""
         return int(np.clip(1e9 * seconds / (self.work * self.states), least, most))
 
-    def by_state(self, u: Array) -> Array:
+    def by_state(self, u: Array, quick: bool = False) -> Array:
         """The log density in every state, (points, states)."""
         states = np.tile(np.arange(self.states), len(u))
-        values = self.log_density(np.repeat(u, self.states, axis=0), states)
+        values = (self.quick if quick else self.log_density)(np.repeat(u, self.states, axis=0), states)
         return values.reshape(len(u), self.states)
 
-    def __call__(self, u: Array) -> Array:
+    def __call__(self, u: Array, quick: bool = False) -> Array:
         """The log density summed over the states, for points on any leading axes."""
-        values = self.by_state(u.reshape(-1, self.dimension))
+        values = self.by_state(u.reshape(-1, self.dimension), quick)
         return log_sum(values, 1).reshape(u.shape[:-1])
 
 

@@ -1,0 +1,1 @@
+"""The density check, the NUTS cross-check, and the HTML report."""

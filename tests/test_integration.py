@@ -1,0 +1,223 @@
+"""Awkward integrals over the hyperparameters, and lost digits."""
+
+import mpmath
+import numpy as np
+import pymc as pm
+import pytest
+from numpy.testing import assert_allclose
+from oracles import BruteForce, flat, half_normal, interval_axis, log_axis, noise
+from scipy import stats
+
+import pymc_exact as pe
+
+
+def flat_mean_and_noise(y):
+    with pm.Model() as model:
+        pm.Normal("y", pm.Flat("mu"), pm.HalfFlat("sigma"), observed=y)
+    return model
+
+
+@pytest.mark.parametrize("unit", [1e-9, 1, 1e9])
+def test_student_t_marginal_in_any_units(unit):
+    y = unit * (5 + noise(9))
+    squares = np.sum((y - y.mean()) ** 2)
+    truth = stats.t(7, y.mean(), np.sqrt(squares / 9 / 7))
+    posterior = pe.solve(flat_mean_and_noise(y))
+    expected = [truth.mean(), truth.std(), *truth.ppf([0.025, 0.975])]
+    for kind in ("eti", "hdi"):
+        found = posterior.summary("mu", 0.95, kind).iloc[0]
+        assert_allclose(found, expected, rtol=0, atol=1e-3 * truth.std())
+    assert_allclose(posterior.mode()["sigma"], np.sqrt(squares / 8), rtol=1e-3)
+    variance = stats.invgamma(3.5, scale=squares / 2)
+    assert_allclose(posterior.quantile(0.9)["sigma"], np.sqrt(variance.ppf(0.9)), rtol=1e-3)
+
+
+def test_moments_that_do_not_exist():
+    four, three = (pe.solve(flat_mean_and_noise(noise(n))).summary() for n in (4, 3))
+    assert np.isfinite(four["mean"]).all()
+    assert (four["sd"] == np.inf).all()
+    assert np.isnan(three.loc["mu", "mean"])
+    assert three.loc["sigma", "mean"] == np.inf
+    cauchy = stats.t(1, noise(3).mean(), noise(3).std())
+    assert_allclose(three.loc["mu"].iloc[2:], cauchy.ppf([0.055, 0.945]), rtol=5e-3)
+
+
+def test_a_deterministic_gets_the_tails_that_it_needs():
+    with pm.Model() as model:
+        sigma = pm.LogNormal("sigma", 0, 1)
+        pm.Deterministic("cube", sigma**3)
+        pm.Deterministic("wild", pm.HalfCauchy("free", 1) * pm.Normal("z"))
+    posterior = pe.solve(model)
+    assert_allclose(posterior.std("cube")["cube"], stats.lognorm(3).std(), rtol=1e-3)
+    assert posterior.std("wild")["wild"] == np.inf
+    assert_allclose(posterior.std("z")["z"], 1)
+
+
+def test_two_modes_of_a_product():
+    y = 2 * noise(8)
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("gain", 0.2, 1) * pm.Normal("pattern", shape=8), 0.3, observed=y)
+    reference = BruteForce(
+        lambda g: (stats.norm.logpdf(g, 0.2), g * np.eye(8), np.eye(8), 0.09 * np.eye(8), y),
+        interval_axis(-7, 7, 500),
+    )
+    posterior = pe.solve(model)
+    reference.check(posterior, ["gain", "pattern"])
+    draws = posterior.sample(random_seed=1)["posterior"]
+    assert_allclose((draws["gain"] < 0).mean(), reference.weight[:250].sum(), atol=0.03)
+    assert (np.sign(draws["gain"] * draws["pattern"][..., 6]) == np.sign(y[6])).all()
+
+
+def test_prior_and_data_in_conflict_give_two_modes():
+    y = 9.6 + 0.3 * noise(14)
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("mu", 0, 1), pm.HalfNormal("s", 20), observed=y)
+    reference = BruteForce(
+        lambda s: (half_normal(s, 20), np.ones((14, 1)), np.eye(1), s**2 * np.eye(14), y),
+        log_axis(0.03, 150, 500),
+    )
+    assert 0.01 < reference.weight[reference.theta[:, 0] < 1.5].sum() < 0.99
+    reference.check(pe.solve(model), ["s", "mu"])
+
+
+def test_a_narrow_peak_among_many():
+    t = np.sort(np.random.default_rng(0).uniform(0, 400, 50))
+    y = np.sin(2.3 * t) + 0.5 * noise(50)
+    with pm.Model() as model:
+        mean = pm.Normal("a") * pm.math.sin(pm.Uniform("f", 0.1, 6) * t)
+        pm.Normal("y", mean, pm.HalfNormal("s"), observed=y)
+    assert_allclose(pe.solve(model).mean()["f"], 2.3, atol=2e-3)
+
+
+def test_a_kink_in_the_prior():
+    x, y = noise(12), noise(12, seed=1)
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("a") + pm.Laplace("b", 0, 0.2) * x, 1, observed=y)
+    halves = zip(interval_axis(-2, 0, 80), interval_axis(0, 2, 80), strict=True)
+    reference = BruteForce(
+        lambda b: (stats.laplace.logpdf(b, 0, 0.2), np.ones((12, 1)), np.eye(1), np.eye(12), y - b * x),
+        tuple(map(np.concatenate, halves)),
+    )
+    reference.check(pe.solve(model), ["b", "a"])
+
+
+def test_a_coefficient_that_is_tied_to_a_hyperparameter_has_smooth_quantiles():
+    x = 1000 + noise(30)
+    y = noise(30, seed=1)
+    with pm.Model() as model:
+        a = pm.Normal("a", 0, 1e4)
+        pm.Normal("y", a + pm.Uniform("b", -50, 50) * x, 1, observed=y)
+    design = np.column_stack([np.ones(30), x])
+    covariance = np.linalg.inv(design.T @ design + np.diag([1e-8, 0]))
+    truth = stats.norm((covariance @ design.T @ y)[0], np.sqrt(covariance[0, 0]))
+    posterior = pe.solve(model)
+    assert_allclose(posterior.quantile([0.1, 0.6])["a"], truth.ppf([0.1, 0.6]), atol=2e-3 * truth.std())
+    assert_allclose(posterior.pdf("a", truth.mean()), truth.pdf(truth.mean()), rtol=0.03)
+
+
+@pytest.mark.parametrize("count", [5, 32])
+def test_many_hyperparameters(count):
+    y = noise(count, 8) * np.linspace(0.5, 2, count)[:, None]
+    with pm.Model() as model:
+        variance = pm.InverseGamma("variance", 3, 2, shape=(count, 1))
+        pm.Normal("y", pm.Normal("mu", 0, variance**0.5), variance**0.5, observed=y)
+    truth = stats.invgamma(7, scale=2 + ((y**2).sum(1) - y.sum(1) ** 2 / 9) / 2)
+    posterior = pe.solve(model)
+    assert_allclose((flat(posterior.mean("variance")) - truth.mean()) / truth.std(), 0, atol=0.01)
+    assert_allclose(flat(posterior.std("variance")), truth.std(), rtol=0.01)
+    evidence = stats.multivariate_t.logpdf(y, shape=(1 + np.eye(8)) * 2 / 3, df=6).sum()
+    assert_allclose(posterior.log_evidence(), evidence, atol=0.01)
+    draws = posterior.sample(random_seed=0)["posterior"]["variance"].to_numpy()
+    assert stats.kstest(truth.cdf(draws[..., 0]).ravel(), "uniform").pvalue > 1e-3
+
+
+def test_a_tighter_tolerance_is_met():
+    y = noise(6)
+    with pm.Model() as model:
+        pm.Normal("y", 0, pm.InverseGamma("v", 3, 2) ** 0.5, observed=y)
+    posterior, truth = pe.solve(model, tolerance=1e-7), stats.invgamma(6, scale=2 + y @ y / 2)
+    assert posterior.error <= 1e-7
+    assert_allclose(flat(posterior.std()), truth.std(), rtol=1e-7)
+
+
+def test_mass_beyond_double_precision_is_refused():
+    with pm.Model() as model:
+        effect = pm.Normal("effect", pm.Normal("mu"), pm.Gamma("tau", 0.01, 1), shape=5)
+        pm.Normal("y", effect, 2, observed=noise(5))
+    with pytest.raises(pe.SolveError, match="tau"):
+        pe.solve(model)
+
+
+def precise(rows, target):
+    """Least squares in 60 digits: the solution and its sds."""
+    with mpmath.workdps(60):
+        a = mpmath.matrix(rows.tolist())
+        covariance = (a.T * a) ** -1
+        mean = covariance * (a.T * mpmath.matrix(target.tolist()))
+        return np.array([[float(mean[k]), float(covariance[k, k] ** 0.5)] for k in range(a.cols)]).T
+
+
+def assert_six_digits(posterior, mean, sd):
+    assert_allclose((flat(posterior.mean()) - mean) / sd, 0, atol=1e-6)
+    assert_allclose(flat(posterior.std()), sd, rtol=1e-6)
+
+
+@pytest.mark.parametrize("steps", [40, 3000])
+def test_a_random_walk_with_tiny_steps(steps):
+    y = 3 + noise(steps)
+    with pm.Model() as model:
+        level = pm.GaussianRandomWalk("level", 0, 1e-7, init_dist=pm.Normal.dist(0, 10), shape=steps)
+        pm.Normal("y", level, 1, observed=y)
+    precision = steps + 0.01  # the steps add less than 1e-7 to this constant level's sd
+    posterior = pe.solve(model)
+    assert_six_digits(posterior, y.sum() / precision, precision**-0.5)
+    evidence = -(y @ y - y.sum() ** 2 / precision + np.log(100 * precision) + steps * np.log(2 * np.pi)) / 2
+    assert_allclose(posterior.log_evidence(), evidence, atol=1e-6)
+
+
+@pytest.mark.parametrize("groups", [4, 200])
+def test_a_vague_collinear_intercept(groups):
+    y = 5 + noise(groups, 3)
+    with pm.Model() as model:
+        mean = pm.Normal("a", 0, 1e8) + pm.Normal("b", 0, 1e8, shape=(groups, 1))
+        pm.Normal("y", pm.Deterministic("mean", mean), 1, observed=y)
+    posterior = pe.solve(model)
+    a = y.mean(1).sum() / (groups + 1)
+    assert_six_digits(posterior, np.append(a, y.mean(1) - a), 1e8 / np.sqrt(groups + 1))
+    assert_allclose(flat(posterior.std("mean")), 3**-0.5, rtol=1e-6)
+    assert_allclose(flat(posterior.mean("mean")), y.mean(1), atol=1e-6)
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+def test_a_timestamp_as_a_predictor(grouped):
+    t, group = 1.7e9 + 60 * np.arange(60.0), np.arange(60) % 22
+    y = 1e-3 * (t - t[0]) + noise(60)
+    with pm.Model() as model:
+        mean = pm.Normal("a", 0, 1e9) + pm.Normal("b", 0, 1) * t
+        pm.Normal("y", mean + (pm.Normal("u", shape=22)[group] if grouped else 0), 1, observed=y)
+    design = np.column_stack([np.ones(60), t, np.eye(22)[group]])[:, : 24 if grouped else 2]
+    prior = np.diag([1e-9] + [1] * (design.shape[1] - 1))
+    assert_six_digits(pe.solve(model), *precise(np.vstack([design, prior]), np.append(y, 0 * prior[0])))
+
+
+@pytest.mark.parametrize("groups", [3, 200])
+def test_a_huge_offset_with_unknown_noise_changes_nothing(groups):
+    group = np.arange(4 * groups) % groups
+    t, y = np.arange(4.0 * groups), noise(4 * groups)
+
+    def solve(shift):
+        with pm.Model() as model:
+            mean = pm.Flat("a") + pm.Normal("b") * (t + shift)
+            mean += pm.Normal("u", 0, pm.HalfNormal("tau"), shape=groups)[group]
+            pm.Normal("y", mean, pm.HalfNormal("s"), observed=y + shift)
+        return pe.solve(model).summary(["b", "tau", "s", "u"])
+
+    plain = solve(0)
+    assert_allclose((solve(1e9) - plain).div(plain["sd"], axis=0), 0, atol=3e-3)
+
+
+def test_digits_that_cannot_be_repaired():
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("a", 0, 1e15) + pm.Normal("b", 0, 1e15), 1, observed=noise(5))
+    with pytest.raises(pe.AccuracyError, match="'a' and 'b'"):
+        pe.solve(model)

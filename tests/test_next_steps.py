@@ -1,0 +1,208 @@
+"""Prediction, cross-validation, evidence and the estimator, each against brute force."""
+
+import arviz as az
+import numpy as np
+import pymc as pm
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from oracles import example, flat, noise, spd
+from scipy import stats
+
+import pymc_exact as pe
+
+GROUP, X = np.arange(18) % 3, noise(18)
+Y = GROUP + X + noise(18, seed=1) / 2
+
+
+def hierarchy(x=X, group=GROUP, y=Y, labels="abc", known=False, u=None, family=pm.Normal):
+    with pm.Model(coords={"g": list(labels), "row": range(len(x))}) as model:
+        tau, sigma = (1.0, 0.5) if known else (pm.HalfNormal("tau"), pm.HalfNormal("sigma"))
+        u = pm.Data("u", np.arange(len(labels)) / 2 if u is None else u, dims="g")
+        a = pm.Normal("a", pm.Normal("c") * u, tau, dims="g")
+        mu = a[pm.Data("group", group, dims="row")] + pm.Normal("b") * pm.Data("x", x, dims="row")
+        mu = pm.Deterministic("mu", mu, dims="row")
+        family("y", mu, sigma, observed=pm.Data("response", y, dims="row"), dims="row")
+    return model
+
+
+def assert_same(found, expected, tolerance=3e-3):
+    gaps = (found.to_numpy() - expected.to_numpy()) / expected[["sd"]].to_numpy()
+    assert_allclose(gaps, 0, atol=tolerance)
+
+
+def with_future(x, group, labels="abc", **options):
+    """The same model, with the new observations declared as unknowns."""
+    with hierarchy(labels=labels, **options) as model:
+        sigma = model.named_vars.get("sigma", 0.5)
+        pm.Normal("future", model["a"][group] + model["b"] * x, sigma)
+    return pe.solve(model)
+
+
+@pytest.mark.parametrize("known", [True, False])
+def test_predict_new_rows(known):
+    model, new = hierarchy(known=known), {"x": [0.0, 1, 2, -3], "group": [2, 0, 0, 1]}
+    predictive, reference = pe.solve(model).predict(new), with_future(np.array(new["x"]), new["group"], known=known)
+    assert_same(predictive.summary(), reference.summary("future"))
+    tree = predictive.sample(5000, random_seed=0)
+    assert set(tree["predictions"].data_vars) == {"y", "mu"}
+    assert_array_equal(tree["predictions_constant_data"]["x"], new["x"])
+    draws = tree["predictions"]["y"].to_numpy().reshape(-1, 4)
+    assert_allclose(np.cov(draws.T), reference.cov("future"), atol=0.03)
+    assert model["x"].get_value().shape == (18,)
+
+
+@pytest.mark.parametrize(
+    ("labels", "u", "group"), [("abcd", [0, 0.5, 1, 1.5], [3, 0]), ("dcba", [1.5, 1, 0.5, 0], [0, 3]), ("ad", [0, 1.5], [1, 0])]
+)
+def test_predict_a_new_group(labels, u, group):
+    predictive = pe.solve(hierarchy()).predict({"x": [1.0, 2], "group": group, "u": u}, coords={"g": list(labels)})
+    assert_same(predictive.summary(), with_future(np.array([1.0, 2]), [3, 0], "abcd").summary("future"))
+
+
+@pytest.mark.parametrize("steps", [20, 300])
+@pytest.mark.parametrize("native", [True, False])
+def test_forecast(native, steps):
+    with pm.Model(coords={"time": range(steps)}) as model:
+        if native:
+            level = pm.GaussianRandomWalk("level", sigma=0.3, init_dist=pm.Normal.dist(), dims="time")
+        else:
+            level = pm.Deterministic("level", 0.3 * pm.Normal("z", dims="time").cumsum(), dims="time")
+        pm.Normal("y", level, 0.5, observed=noise(steps), dims="time")
+    posterior = pe.solve(model)
+    forecast = posterior.predict({}, coords={"time": range(steps + 3)}).summary("y")[-3:]
+    mean, sd = posterior.summary("level").iloc[-1, :2]
+    assert_allclose(forecast["mean"], mean)
+    assert_allclose(forecast["sd"] ** 2, sd**2 + 0.09 * np.arange(1, 4) + 0.25)
+
+
+def test_predict_lognormal_and_binomial():
+    new = {"x": [0.5], "group": [1]}
+    logs = pe.solve(hierarchy(known=True)).predict(new).summary().iloc[0]
+    found = pe.solve(hierarchy(y=np.exp(Y), known=True, family=pm.LogNormal)).predict(new).summary().iloc[0]
+    truth = stats.lognorm(logs["sd"], scale=np.exp(logs["mean"]))
+    assert_allclose(found, [truth.mean(), truth.std(), *truth.ppf([0.055, 0.945])])
+    with pm.Model():
+        pm.Binomial("k", pm.Data("n", 10), pm.Beta("p", 1, 1), observed=3)
+        draws = pe.solve().predict({"n": 30}).sample(random_seed=0)["predictions"]["k"]
+    assert_allclose(draws.mean(), 10, atol=0.3)
+
+
+@pytest.mark.parametrize(
+    ("data", "coords", "message"),
+    [
+        ({"z": [1.0]}, None, "no pm.Data called 'z'"),
+        ({"response": Y}, None, "affects no prediction"),
+        ({"x": [[1.0]], "group": [0]}, None, "shape"),
+        ({"x": [1.0, 2], "group": [0]}, None, "along 'row'"),
+        ({"x": [1.0, 2]}, None, "cannot be predicted"),
+        ({"x": [1.0], "group": [3]}, None, "out of bounds"),
+        ({"x": [np.nan], "group": [0]}, None, "NaN.*'x'"),
+        ({"x": [1.0], "group": [0.5]}, None, "integers"),
+        ({"u": [9.0, 9, 9]}, None, "change the prior"),
+        ({}, {"h": [1]}, "no dimension 'h'"),
+    ],
+)
+def test_predict_refuses(data, coords, message):
+    with pytest.raises(pe.SolveError, match=message):
+        pe.solve(hierarchy(known=True)).predict(data, coords=coords)
+
+
+def assert_loo(build, count, groups=None):
+    """`build(kept)` gives the model with only some observations."""
+    labels = np.arange(count) if groups is None else groups
+    posterior = pe.solve(build(np.ones(count, bool)))
+    refits = [pe.solve(build(labels != k), tolerance=1e-3).log_evidence() for k in np.unique(labels)]
+    result = posterior.loo(groups)
+    assert_allclose(result.elpd_i, posterior.log_evidence() - np.array(refits), atol=0.01, rtol=0)
+    return result
+
+
+@pytest.mark.parametrize("groups", [None, GROUP, np.arange(18) // 4])
+@pytest.mark.parametrize("outlier", [0, 300])
+@pytest.mark.parametrize("known", [True, False])
+def test_loo_of_a_hierarchy(known, outlier, groups):
+    y = Y + outlier * (np.arange(18) == 5)
+    assert_loo(lambda kept: hierarchy(X[kept], GROUP[kept], y[kept], known=known), 18, groups)
+
+
+def test_loo_with_one_observation_in_each_group():
+    m = example("eight_schools")
+
+    def build(kept):
+        with pm.Model() as model:
+            theta = pm.Normal("theta", pm.Normal("mu", 0, 5), pm.HalfCauchy("tau", 5), shape=8)
+            pm.Normal("y", theta[kept], m.ERRORS[kept], observed=m.EFFECTS[kept])
+        return model
+
+    assert_loo(build, 8)
+
+
+@pytest.mark.parametrize("groups", [None, np.arange(10) % 3])
+def test_loo_with_correlated_rows(groups):
+    x = np.linspace(0, 5, 10)[:, None]
+    y = np.sin(x[:, 0]) + noise(10) / 4
+
+    def build(kept):
+        with pm.Model() as model:
+            covariance = pm.gp.cov.ExpQuad(1, ls=pm.Gamma("length", 4, 3))
+            gp = pm.gp.Marginal(mean_func=pm.gp.mean.Constant(pm.Normal("m")), cov_func=covariance)
+            gp.marginal_likelihood("y", x[kept], y[kept], sigma=pm.HalfNormal("s"))
+        return model
+
+    assert_loo(build, 10, groups)
+
+
+def test_loo_by_group_in_a_large_model():
+    group = np.arange(600) % 200
+    y = noise(600) + noise(200, seed=1)[group]
+    with pm.Model():
+        pm.Normal("y", pm.Normal("a", shape=200)[pm.Data("group", group)], 1, observed=y)
+        result = pe.solve().loo("group")
+    assert_allclose(result.elpd_i, stats.multivariate_normal.logpdf(y.reshape(3, 200).T, cov=1 + np.eye(3)))
+
+
+def test_loo_with_many_hyperparameters():
+    def build(kept):
+        with pm.Model() as model:
+            sigma = pm.Gamma("sigma", 8, 8, shape=4)[np.arange(12) % 4]
+            pm.Normal("y", pm.Normal("mu"), sigma[kept], observed=Y[:12][kept])
+        return model
+
+    assert_loo(build, 12)
+
+
+def test_compare_takes_loo_and_copies_have_equal_evidence():
+    first, second = pe.solve(hierarchy()), pe.solve(hierarchy(x=noise(18, seed=7)))
+    assert list(az.compare({"noise": second.loo(), "signal": first.loo()}).index) == ["signal", "noise"]
+    assert first.log_evidence() == pe.solve(hierarchy()).log_evidence()
+
+
+def test_evidence_with_a_two_dimensional_response():
+    y = noise(4, 3)
+    with pm.Model():
+        pm.MvNormal("y", pm.Normal("mu", 0, 2, shape=3), spd(3), observed=y)
+        evidence = pe.solve().log_evidence()
+    covariance = np.kron(np.ones((4, 4)), 4 * np.eye(3)) + np.kron(np.eye(4), spd(3))
+    assert_allclose(evidence, stats.multivariate_normal.logpdf(y.ravel(), cov=covariance))
+
+
+def test_the_estimator_is_the_posterior_mean_for_any_observations():
+    m = example("linear_normal")
+    posterior = pe.solve(m.build())
+    rule, others = posterior.estimator(), noise(2, 5, 3)
+    assert_allclose(rule.offset + rule.weights @ m.OBSERVED, flat(posterior.mean()))
+    assert_allclose(rule.mse, flat(posterior.std()) ** 2)
+    assert_allclose(rule({"x": others})["w"][1, 3], flat(pe.solve(m.build(others[1, 3])).mean()))
+    with pytest.raises(pe.SolveError, match=r"ends in \(3,\)"):
+        rule({"x": np.zeros(4)})
+    hierarchical = pe.solve(hierarchy(known=True)).estimator()
+    assert_allclose(flat(hierarchical({"y": -Y})), flat(pe.solve(hierarchy(y=-Y, known=True)).mean()))
+
+
+def test_the_estimator_is_refused_where_the_mean_is_not_linear():
+    with pm.Model() as lagged:
+        series = pm.Data("series", Y)
+        pm.Normal("y", pm.Normal("b") * series[::-1], 1, observed=series)
+    for model in (hierarchy(), hierarchy(y=np.exp(Y), known=True, family=pm.LogNormal), lagged):
+        with pytest.raises(pe.UnsupportedModelError, match="not linear in the observations"):
+            pe.solve(model).estimator()
