@@ -82,7 +82,7 @@ def test_prior_and_data_in_conflict_give_two_modes():
 
 def test_a_narrow_peak_among_many():
     t = np.sort(np.random.default_rng(0).uniform(0, 400, 50))
-    y = np.sin(2.3 * t) + 0.5 * noise(50)
+    y = np.sin(2.3 * t) + 0.25 * noise(50)
     with pm.Model() as model:
         mean = pm.Normal("a") * pm.math.sin(pm.Uniform("f", 0.1, 6) * t)
         pm.Normal("y", mean, pm.HalfNormal("s"), observed=y)

@@ -45,7 +45,7 @@ def with_a_start(z, s):
 
 
 def second_order(z, s):
-    start = {"initial": np.array([0.5, 1.0]), "taps": [-2, -1]}
+    start = {"initial": pt.as_tensor([0.5, 1.0]), "taps": [-2, -1]}
     step = lambda e, a, b, s: 0.2 * a + b / (2 + s) + s * e  # noqa: E731
     return pytensor.scan(step, [z], [start], [s], return_updates=False)
 

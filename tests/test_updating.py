@@ -95,10 +95,10 @@ def test_batches_replace_the_rows_in_the_containers():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"link": lambda x: x - x.mean()}, "sum or mean mixes the rows"),
+        ({"link": lambda x: x - x.mean()}, "mean.* mixes the rows"),
         ({"link": lambda x: x.cumsum()}, "running sum"),
         ({"link": lambda x: x[::-1]}, "slice or lag"),
-        ({"link": lambda x: x / x.shape[0]}, "number of rows"),
+        ({"link": lambda x: x / x.shape[0]}, "count mixes the rows"),
         ({"link": lambda x: x * np.array([1.0, 2])}, "not a pm.Data"),
         ({"scale": lambda s, x: (s**2 + x**2) ** 0.5}, "cannot be compressed.*'sigma'"),
     ],

@@ -31,6 +31,7 @@ from pymc_exact.detector.quadratic import Quadratic
 from pymc_exact.detector.trace import Tracer
 from pymc_exact.errors import InvalidModelError
 from pymc_exact.gaussian.arrays import Array
+from pymc_exact.gaussian.factor import LOG_2PI
 from pymc_exact.limits import require_room
 
 IMPROPER = (continuous.FlatRV, continuous.HalfFlatRV)
@@ -186,6 +187,26 @@ def build(tracer: Tracer, density: Density, rv: Variable, value: Value) -> None:
         _through_pymc(tracer, density, rv, value)
     else:
         density.opaque.append(pymc_logp(tracer, rv, value))
+
+
+def partial(tracer: Tracer, whole: Density, rv: Variable, y: Array, kept: Array) -> Density:
+    """The marginal density of some of a response's values, if `noise` or pointwise."""
+    density, parameters = Density(whole.name, whole.role, whole.family), noise(tracer, rv)
+    if parameters is None:
+        density.opaque.append(ex.index(whole.opaque[0], kept))
+    elif parameters.correlated:
+        # Each value left out becomes an independent standard normal, at its mean.
+        covariance = al.matmul(parameters.scale, al.swap(parameters.scale))
+        both = kept[..., :, None] & kept[..., None, :]
+        lower = al.cholesky(al.where(both, covariance, np.eye(y.shape[-1])))
+        _correlated(density, al.where(kept, parameters.mean, y), lower, y)
+        density.add_constant(np.array(LOG_2PI / 2), (~kept).sum())
+    else:
+        mean, scale = (ex.index(ex.broadcast(v, y.shape), kept) for v in (parameters.mean, parameters.scale))
+        values = np.log(y[kept]) if parameters.logarithmic else y[kept]
+        density.scores.append(Score(al.subtract(mean, values), scale))
+        density.add_constant(values, -float(parameters.logarithmic))
+    return density
 
 
 def _through_pymc(tracer: Tracer, density: Density, rv: Any, value: Value) -> None:

@@ -92,7 +92,7 @@ class Marks:
     def _axes(self, var: Variable) -> Axes:
         mark = self.marks.get(var, (None,) * getattr(var.type, "ndim", 0))
         if isinstance(mark, Lengths):
-            raise self._mixes(f"it uses the number of {next(filter(None, mark.marks)).removeprefix('the ')}")
+            raise self._mixes(f"a mean or a count mixes {next(filter(None, mark.marks))}")
         return mark
 
     def _follow(self, outputs: Sequence[Variable]) -> None:
@@ -166,7 +166,8 @@ class Marks:
         if isinstance(op, elemwise.Elemwise):
             return [self._batch([self._operand(v) for v in node.inputs], "")] * len(node.outputs)
         if isinstance(op, elemwise.DimShuffle):
-            return [tuple(None if k == "x" else self._axes(x)[k] for k in op.new_order)]
+            marks = self._axes(x)
+            return [tuple(None if k == "x" else marks[k] for k in op.new_order)]
         if isinstance(op, subtensor.Subtensor | subtensor.AdvancedSubtensor):
             return [self._indexed(node)]
         if isinstance(core, Dot):

@@ -74,7 +74,8 @@ class Snapshot:
         labels = {dim: tuple(values) for dim, values in coords.items()}
         lengths = {dim: (len(v), f"its coords have {len(v)}") for dim, v in labels.items()}
         for name, given in data.items():
-            value = other.shared[self._container(name)] = self._converted(name, given)
+            container = self._container(name)
+            value = other.shared[container] = self._converted(name, given)
             for dim, length in zip(self.dims.get(name, ()), value.shape, strict=False):
                 have = lengths.setdefault(dim, (length, f"'{name}' has {length}"))
                 if dim is not None and have[0] != length:

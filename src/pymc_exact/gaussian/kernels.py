@@ -226,14 +226,14 @@ def backward(ptr: Array, row: Array, order: Array, values: Array, x: Array) -> N
 
 @Kernel
 def rotate(
-    ptr: Array, row: Array, tail: int, rows: tuple[Array, Array, Array], values: Array
+    ptr: Array, row: Array, tail: int, rows: tuple[Array, ...], values: Array
 ) -> None:
-    """Givens QR: rotate CSR rows, sorted by first column, into R = Lᵀ. One lane."""
-    start, column, data = rows
+    """Givens QR: rotate CSR rows, in order of first column, into R = Lᵀ. One lane."""
+    order, start, column, data = rows
     lead = len(ptr) - 1
     size = lead + tail
     work = np.zeros(size)
-    for i in range(len(start) - 1):
+    for i in order:
         j = size
         for p in range(start[i], start[i + 1]):
             if data[p] != 0:

@@ -111,16 +111,16 @@ class Pattern:
             where[sparse] = np.where(keys[found] == wanted, found, -1)
         return where
 
-    def rotated(self, rows: scipy.sparse.csr_array) -> Array:
-        """The values of R, by Givens QR, for rows whose columns are indices."""
-        rows = rows[np.diff(rows.indptr) > 0]
-        values = np.zeros(self.entries)
+    def rotated(self, rows: scipy.sparse.csr_array, data: Array) -> Array:
+        """The values of R by Givens QR, (nodes, entries), given each node's CSR data."""
+        values, filled = np.zeros((len(data), self.entries)), np.flatnonzero(np.diff(rows.indptr))
         if rows.nnz:
-            first = np.minimum.reduceat(self.rank[rows.indices], rows.indptr[:-1])
-            rows = rows[np.argsort(first, kind="stable")]
-            parts = rows.indptr.astype(np.int64), self.rank[rows.indices], rows.data
-            steps = rows.shape[0] * (rows.nnz / rows.shape[0] + self.tail) ** 2
-            kernels.rotate(steps, self.ptr, self.row, self.tail, parts, values)
+            start, column = rows.indptr.astype(np.int64), self.rank[rows.indices]
+            first = np.minimum.reduceat(column, start[filled])
+            order = filled[np.argsort(first, kind="stable")]
+            steps = len(filled) * (rows.nnz / len(filled) + self.tail) ** 2
+            for one, out in zip(np.ascontiguousarray(data), values, strict=True):
+                kernels.rotate(steps, self.ptr, self.row, self.tail, (order, start, column, one), out)
         return values
 
     def as_rows(self, values: Array) -> scipy.sparse.csr_array:

@@ -133,7 +133,7 @@ class Rows(Linear):
         )
         links = (abs(matrix).T @ abs(matrix)).tocoo()
         pattern = Pattern.covering(shape[1], links.row, links.col)
-        upper = pattern.as_rows(pattern.rotated(matrix))
+        upper = pattern.as_rows(pattern.rotated(matrix, matrix.data[None])[0])
         kept = np.diff(upper.indptr) > 0
         upper = upper[kept]
         parts = upper.data, atom[upper.indices - 1], upper.indptr

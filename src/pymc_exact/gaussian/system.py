@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 import scipy.sparse
 
+from pymc_exact import workers
 from pymc_exact.gaussian import arrays
 from pymc_exact.gaussian.arrays import Array
 from pymc_exact.gaussian.factor import Conditional, Factor
@@ -69,7 +70,7 @@ class System:
     @property
     def threaded(self) -> bool:
         """Whether threads help. Interpreted loops would only compete for the GIL."""
-        return not 0 < self.pattern.steps < LONG_CALL
+        return not 0 < self.pattern.steps < LONG_CALL or self.always_qr
 
     def pencil(self, table: Array) -> Pencil | None:
         """A quick way to draw at many nodes near this one, if the precision allows."""
@@ -109,20 +110,16 @@ class System:
     def _by_qr(self, table: Array) -> Factor:
         pattern, nodes = self.pattern, table.shape[1]
         values, gross = np.empty((pattern.entries, nodes)), np.empty((self.size, nodes))
-        if self.small or not pattern.lead:
-            count = sum(map(len, self._short))
-            step = max(1, 2**20 // max(1, count * self.size))
-            for start in range(0, nodes, step):
-                at = slice(start, start + step)
-                values[:, at], gross[:, at] = self._householder(table[:, at], count)
-        else:
-            for node in range(nodes):
-                values[:, node], gross[:, node] = self._givens(table[:, node])
+        dense = self.small or not pattern.lead
+        numbers = sum(len(r) * self.size if dense else r.widths.sum() for r in self._short)
+        for at in workers.pieces(nodes, 2**20 // max(numbers, 1)):
+            factor = self._householder if dense else self._givens
+            values[:, at], gross[:, at] = factor(table[:, at])
         return Factor.from_qr(pattern, values, gross)
 
-    def _householder(self, table: Array, count: int) -> tuple[Array, Array]:
+    def _householder(self, table: Array) -> tuple[Array, Array]:
         pattern, nodes = self.pattern, table.shape[1]
-        matrix, start = np.zeros((nodes, count, self.size)), 0
+        matrix, start = np.zeros((nodes, sum(map(len, self._short)), self.size)), 0
         for rows in self._short:
             columns = pattern.rank[rows.support[0]]
             matrix[:, start : start + len(rows), columns] = rows.scaled_at(table)
@@ -134,13 +131,18 @@ class System:
         values = np.concatenate([upper[:, pattern.columns, pattern.row], dense], axis=1)
         return values.T, np.square(upper).sum(axis=1).T
 
+    @cached_property
+    def _entries(self) -> tuple[scipy.sparse.csr_array, Array, scipy.sparse.csr_array]:
+        """The rows on x: their pattern, each entry's weight, and its map from the table."""
+        rows = stack(self._short)
+        atoms = scipy.sparse.coo_array(rows.matrix)
+        row, index, entry = arrays.distinct_pairs(atoms.row, rows.index[atoms.col])
+        spread = scipy.sparse.csr_array((atoms.data, (entry, rows.coefficient[atoms.col])))
+        layout = scipy.sparse.csr_array((np.ones(len(row)), (row, index)), (len(rows), self.size))
+        return layout, rows.weight[row], spread
+
     def _givens(self, table: Array) -> tuple[Array, Array]:
-        blocks = []
-        for rows in self._short:
-            block = rows.at(table, self.size)
-            scale = np.broadcast_to(np.sqrt(table[rows.weight]), len(rows))
-            block.data *= np.repeat(scale, np.diff(block.indptr))
-            blocks.append(block)
-        matrix = scipy.sparse.vstack(blocks, format="csr")
-        gross = np.bincount(matrix.indices, matrix.data**2, self.size)
-        return self.pattern.rotated(matrix), gross[self.pattern.order]
+        layout, weight, spread = self._entries
+        data = (spread @ table[: spread.shape[1]] * np.sqrt(table[weight])).T
+        gross = [np.bincount(layout.indices, one**2, self.size) for one in data]
+        return self.pattern.rotated(layout, data).T, np.array(gross).T[self.pattern.order]

@@ -23,7 +23,7 @@ from pymc_exact.posterior.problem import Nodes
 from pymc_exact.posterior.quantities import Group, Quantity
 from pymc_exact.quadrature.target import Rule
 
-_UNINFORMED = 1e-11  # 1 - leverage, below which too few digits are left
+_UNINFORMED = 1e-8  # 1 - leverage, below which too few digits are left
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,10 @@
 Given θ, write the left-out rows as whitened residuals with posterior mean r and
 covariance H. Without them, their predictive density is that of r under I - H, times
 det(I - H). Over θ, 1 / p(y_g | rest) is the posterior mean of 1 / p(y_g | rest, θ). Where
-that mean lies beyond the posterior's own nodes, as for an outlier, θ is integrated anew.
+that mean lies beyond the posterior's own nodes, as for an outlier, the model is refitted.
 """
 
+import copy
 import dataclasses
 from typing import Any
 
@@ -15,13 +16,13 @@ import xarray as xr
 from arviz_stats.utils import ELPDDataLOO
 
 from pymc_exact import workers
-from pymc_exact.errors import AccuracyError, InvalidModelError
+from pymc_exact.detector import densities
+from pymc_exact.errors import AccuracyError, InvalidModelError, SolveError
 from pymc_exact.gaussian.arrays import Array
 from pymc_exact.posterior.fitting import Fit
 from pymc_exact.posterior.holdouts import Holdouts, holdouts
 from pymc_exact.posterior.labels import Labels
-from pymc_exact.quadrature.integrator import Integrator
-from pymc_exact.quadrature.search import find_modes
+from pymc_exact.posterior.problem import Problem
 from pymc_exact.quadrature.sobol import REPLICATES
 from pymc_exact.quadrature.target import Rule, log_sum
 
@@ -35,7 +36,16 @@ def cross_validate(fit: Fit, labels: Labels, groups: Any) -> ELPDDataLOO:
     reading = fit.problem.reading
     shapes = {rv.name: reading.response(rv).shape for rv in reading.snapshot.observed}
     codes, names = _group_codes(fit, groups, shapes) if groups is not None else (None, None)
-    left_out, within = _integrate(fit, holdouts(fit, codes))
+    left_out, within, unsure = _integrate(fit, holdouts(fit, codes))
+    if len(unsure) > MAX_REFITS:
+        raise AccuracyError(
+            f"{len(unsure):,} observations or groups each move the posterior too far to be "
+            f"reweighted, and at most {MAX_REFITS:,} are refitted. Use narrower priors."
+        )
+    for done, unit in enumerate(unsure):
+        workers.report(done, len(unsure))
+        removed = (np.arange(len(left_out)) if codes is None else codes) == unit
+        left_out[unit] = _refitted(fit, removed)
     if names is not None:
         pointwise = xr.DataArray(left_out, {"group": names}, "group")
     elif len(shapes) == 1:
@@ -85,24 +95,22 @@ def _reweighted(rule: Rule, units: Holdouts) -> tuple[Array, Array, Array]:
     lost = np.isnan(without) @ rule.weight
     terms = np.where(np.isnan(without), -np.inf, log_weight - without)
     total = log_sum(terms, 1)
-    if (lost > 1e-3).any():
-        raise AccuracyError(
-            f"Without observation or group number {int(lost.argmax())}, the model says next "
-            "to nothing about it, so it has no predictive density. Use narrower priors."
-        )
     doubt = np.zeros(len(total))
     if rule.rim.any():
         doubt = 3 * np.exp(terms[:, rule.rim] - total[:, None]).sum(axis=1)
     if rule.replicate is not None:
         copies = np.equal.outer(rule.replicate, np.arange(REPLICATES)) * REPLICATES
         doubt = (np.exp(terms - total[:, None]) @ copies).std(axis=1) / 2
+    doubt[~(lost < 1e-4)] = np.inf
     return -total, log_sum(np.nan_to_num(within, nan=-np.inf) + log_weight, 1), doubt
 
 
-def _integrate(fit: Fit, units: Holdouts) -> tuple[Array, Array]:
+def _integrate(fit: Fit, units: Holdouts) -> tuple[Array, Array, Array]:
+    """As `_reweighted`, on rules that are fine enough, with the units still in doubt."""
     integrator = fit.integrator
     if integrator is None or not integrator.peaks:
-        return _reweighted(fit.rule, units)[:2]
+        left_out, within, doubt = _reweighted(fit.rule, units)
+        return left_out, within, np.flatnonzero(doubt)
     settled = integrator.settled[0].level
     family = [level for level in integrator.levels() if level.family == settled.family]
     first = [level.size for level in family].index(settled.size) - (settled.family != "sobol")
@@ -123,29 +131,21 @@ def _integrate(fit: Fit, units: Holdouts) -> tuple[Array, Array]:
         todo = np.concatenate(unsure) if unsure else todo
         if len(todo) <= (_FEW_REFITS if step > 1 else 0):
             break
-    if len(todo) > MAX_REFITS:
-        raise AccuracyError(
-            f"{len(todo):,} observations or groups each move the hyperparameters too far to "
-            f"be reweighted, and at most {MAX_REFITS:,} are refitted. Use larger groups."
-        )
-    for done, unit in enumerate(todo):
-        workers.report(done, len(todo))
-        left_out[unit] = fit.rule.log_total - _log_evidence_without(integrator, units.only(unit[None]))
-    return left_out, within
+    return left_out, within, todo
 
 
-def _log_evidence_without(integrator: Integrator, unit: Holdouts) -> float:
-    target, prior = integrator.target, integrator.prior
-    assert prior
-
-    def log_density(u: Array, state: Array) -> Array:
-        height = target.log_density(u, state)
-        if (at := np.flatnonzero(np.isfinite(height))).size:
-            nodes = Rule(u[at], state[at], np.zeros(len(at)), np.zeros(len(at), bool))
-            height[at] -= unit(nodes)[0][0]
-        return np.where(np.isfinite(height), height, -np.inf)
-
-    rest = dataclasses.replace(target, log_density=log_density, quick=log_density, start=integrator.peaks[0].mode.centre)
-    fresh = Integrator(rest, find_modes(rest, prior), prior, _TOLERANCE)
-    nothing = fresh.expect(lambda rule: (np.zeros((0, len(rule))),) * 2, "a left-out group")
-    return nothing[0].rule.log_total
+def _refitted(fit: Fit, removed: Array) -> float:
+    """The log predictive density of some observations, from a fit without them."""
+    reading = copy.copy(fit.problem.reading)
+    found, start = {d.name: d for d in reading.densities}, 0
+    for rv in reading.snapshot.observed:
+        y = reading.response(rv)
+        kept, start = ~removed[start : start + y.size].reshape(y.shape), start + y.size
+        if not kept.all():
+            found[rv.name] = densities.partial(reading.tracer, found[rv.name], rv, y, kept)
+    reading.densities = list(found.values())
+    try:
+        return fit.rule.log_total - Fit(Problem(reading)).rule.log_total
+    except SolveError as error:
+        where = f"Without observation number {int(removed.argmax())} (and its group)"
+        raise type(error)(f"{where}, the model cannot be solved. {error}") from None

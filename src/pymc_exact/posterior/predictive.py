@@ -122,7 +122,9 @@ class Predictive(Distribution):
         def sampler(values: dict[str, Array], count: int, rng: np.random.Generator) -> Array:
             given = program(values, count)
             if noise is None:
-                return op.rng_fn(rng, *given, size=(count, *shape))
+                # NumPy wants counts as integers, and pm.Data may hold them as floats.
+                typed = [v.astype(int) if (v == np.round(v)).all() else v for v in given]
+                return op.rng_fn(rng, *typed, size=(count, *shape))
             shocks = rng.standard_normal((count, *shape))
             shocks = (given[1] @ shocks[..., None])[..., 0] if noise.correlated else given[1] * shocks
             return np.exp(given[0] + shocks) if noise.logarithmic else given[0] + shocks

@@ -66,10 +66,8 @@ class Problem:
                 priors += self._prior_terms(density)
             else:
                 rest.append(density)
-        self.shares = dict(zip([d.name for d in rest], equations.shares(rest), strict=True))
-        instead = carried(equations) if carried else {}
-        self.replaced = [share for name, share in self.shares.items() if name in instead]
-        self.shares |= instead
+        self.declared = dict(zip([d.name for d in rest], equations.shares(rest), strict=True))
+        self.shares = self.declared | dict(carried(equations) if carried else {})
         self.total = Share.joined([equations.volume, *self.shares.values()])
         self.space = Space(reading.tracer, reading.hyperparameters, priors)
         self.system = wide.system(self.total.rows, equations.size)

@@ -31,7 +31,7 @@ VERSION = 1
 _PROBES = 6
 
 
-def _probe(problem: Problem, values: dict[str, Array], count: int) -> dict[str, Array]:
+def _probe(problem: Problem, values: dict[str, Array], count: int, streamed: bool) -> dict[str, Array]:
     """Numbers that differ between models, and do not depend on how one is solved."""
     nodes = problem.at(values, count, 1e-9)
     mean, equations = nodes.conditional.mean(), problem.equations
@@ -40,13 +40,13 @@ def _probe(problem: Problem, values: dict[str, Array], count: int) -> dict[str, 
     x = np.ones((equations.size, count))
     for name, slots in equations.slots.items():
         x[slots.ravel()] = np.cos(sum(name.encode()) + np.arange(slots.size))[:, None]
-    replaced = [
+    declared = [
         share.log_factor(nodes.table)
         - sum((nodes.table[r.weight] * r(nodes.table, x) ** 2).sum(axis=0) for r in share.rows) / 2
-        for share in problem.replaced
+        for share in (problem.declared.values() if streamed else ())
     ]
     return {
-        "example": sum(replaced, np.zeros(count)),
+        "example": sum(declared, np.zeros(count)),
         "log_prior": problem.space.log_prior(values, count),
         "log_likelihood": problem.log_likelihood(nodes),
         "mean": np.concatenate([np.zeros(0), *means]),
@@ -78,7 +78,7 @@ def save(fit: Fit, streamed: frozenset[str], path: PathLike) -> None:
         "streamed": sorted(streamed),
         "tolerance": fit.asked,
     }
-    arrays = {f"check_{k}": v for k, v in _probe(problem, values, len(at)).items()}
+    arrays = {f"check_{k}": v for k, v in _probe(problem, values, len(at), bool(streamed)).items()}
     arrays |= {f"data_{k}": snapshot.value_of(name) for k, name in enumerate(containers)}
     arrays |= {f"probe_{k}": value for k, value in enumerate(values.values())}
     for k, (dim, coord) in enumerate(snapshot.coords.items()):
@@ -194,7 +194,7 @@ def load(path: PathLike, snapshot: Snapshot) -> tuple[Problem, float | None, fro
         return {name: _share(arrays, k, constant).moved(places, indices) for k, (name, constant) in shares}
 
     problem = Problem(reading, carried if header["streamed"] else None)
-    for name, now in _probe(problem, values, count).items():
+    for name, now in _probe(problem, values, count, bool(header["streamed"])).items():
         then = arrays[f"check_{name}"]
         slack = 1e-6 * (np.abs(then).max(initial=0) if name == "mean" else 1)
         if not np.allclose(now, then, rtol=1e-11, atol=slack):

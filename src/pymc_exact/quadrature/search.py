@@ -13,7 +13,7 @@ MAX_MODES = 24
 _STEP = 0.2  # of the finite differences, in sds
 _LENGTHS = np.array([0.03, 0.3, 1.0, 2.5, 8.0, 40.0])  # tried along each Newton step
 _LADDER = 2.0 ** np.arange(-42, 43)
-_NEGLIGIBLE = 22.0  # nats
+_NEGLIGIBLE = 15.0  # nats, for a share of the mass or of the variance
 
 
 @dataclass(frozen=True)
@@ -193,12 +193,13 @@ def _other_peaks(target: Target, prior: PriorRange, mode: Mode) -> Array:
                 rough.append(axis)
                 continue
             peaks = peaks[mode.distance(line[peaks]) > 1]
-            found += list(zip(height[peaks], line[peaks], strict=True))
+            reach = height[peaks] + 2 * np.log1p(mode.distance(line[peaks]))
+            found += list(zip(reach, line[peaks], strict=True))
         axes, count = rough, 4 * count
         if axes and count > finest:
             raise _too_many(target, axes)
     found.sort(key=lambda pair: -pair[0])
-    close = sum(height > mode.height - _NEGLIGIBLE for height, _ in found)
+    close = sum(reach > mode.height - _NEGLIGIBLE - 3 for reach, _ in found)
     # A low peak on a line may lead to a high one off it.
     low = [pair for pair in found[close:] if pair[0] > mode.height - 200 or not target.only_scales]
     return np.array([point for _, point in found[: min(close, 4 * MAX_MODES)] + low[:3]])
