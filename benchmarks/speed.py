@@ -49,9 +49,23 @@ def nutpie(options):
         ours = typical(lambda: pe.sample(model=model, progressbar=False), 12)
         ratio = theirs / ours
         per_draw = times(ratio * 4000 / ess)
-        return workload.__name__, seconds(ours), seconds(theirs), f"{ess:,.0f}", times(ratio), per_draw
+        return (
+            workload.__name__,
+            seconds(ours),
+            seconds(theirs),
+            f"{ess:,.0f}",
+            times(ratio),
+            per_draw,
+        )
 
-    header = "Workload", "`pe.sample`", "nutpie", "Its smallest ESS", "Wall clock", "Per effective draw"
+    header = (
+        "Workload",
+        "`pe.sample`",
+        "nutpie",
+        "Its smallest ESS",
+        "Wall clock",
+        "Per effective draw",
+    )
     table("4,000 draws", header, map(row, chosen(workloads.ALL, options)))
 
 
@@ -71,7 +85,11 @@ def first(options):
         return name, seconds(ours), seconds(theirs), times(theirs / ours)
 
     names = "trajectory", "small_regression", "small_hierarchy"
-    table("The first call in a process", ("Workload", "`pe.sample`", "nutpie", "Ratio"), map(row, names))
+    table(
+        "The first call in a process",
+        ("Workload", "`pe.sample`", "nutpie", "Ratio"),
+        map(row, names),
+    )
 
 
 def interfaces(options):
@@ -84,7 +102,12 @@ def interfaces(options):
 
         fresh = [pe.solve(model, progressbar=False) for _ in range(2)]
         asks = [pe.Posterior.summary, pe.Posterior.mode, pe.Posterior.loo]
-        return workload.__name__, seconds(typical(lambda: pe.detect(model), 1)), seconds(solving), *map(query, asks)
+        return (
+            workload.__name__,
+            seconds(typical(lambda: pe.detect(model), 1)),
+            seconds(solving),
+            *map(query, asks),
+        )
 
     header = "Workload", "`detect`", "`solve`", "`summary`", "`mode`", "`loo`"
     table("Each interface", header, map(row, chosen(workloads.ALL, options)))
@@ -92,7 +115,10 @@ def interfaces(options):
     file = Path(__file__).parent.parent / "models" / "trajectory.py"
     commands = [["--help"], ["solve", file], ["validate", file]]
     rows = (
-        (f"`pymc-exact {c[0]}`", seconds(typical(lambda c=c: subprocess.run([script, *c], capture_output=True), 1)))
+        (
+            f"`pymc-exact {c[0]}`",
+            seconds(typical(lambda c=c: subprocess.run([script, *c], capture_output=True), 1)),
+        )
         for c in commands
     )
     table("The command line, on models/trajectory.py", ("Command", "Time"), rows)
@@ -129,7 +155,15 @@ def queries(options):
         ]
         return f"{kind}, {rows:,} rows", *(seconds(typical(call, 1)) for call in calls)
 
-    header = "Model", "`pe.sample`", "`loo()`", "`loo(groups)`", "`predict`", "`estimator`", "`update`"
+    header = (
+        "Model",
+        "`pe.sample`",
+        "`loo()`",
+        "`loo(groups)`",
+        "`predict`",
+        "`estimator`",
+        "`update`",
+    )
     rows = (row(kind, n) for kind in ("regression", "hierarchy") for n in (500, 100_000))
     table("The next steps", header, rows)
 
@@ -138,9 +172,14 @@ def lme4(options):
     rng, rows = np.random.default_rng(options.seed), 73_000
     popularity = rng.lognormal(0, 1, 1100)
     frame = pd.DataFrame(
-        {"s": rng.integers(3000, size=rows), "d": rng.choice(1100, rows, p=popularity / popularity.sum())}
+        {
+            "s": rng.integers(3000, size=rows),
+            "d": rng.choice(1100, rows, p=popularity / popularity.sum()),
+        }
     )
-    frame["y"] = rng.normal(3 + rng.normal(0, 0.3, 3000)[frame.s] + rng.normal(0, 0.5, 1100)[frame.d], 1.2)
+    frame["y"] = rng.normal(
+        3 + rng.normal(0, 0.3, 3000)[frame.s] + rng.normal(0, 0.5, 1100)[frame.d], 1.2
+    )
     with pm.Model() as model:
         s = pm.Normal("s", 0, pm.HalfNormal("sd_s"), shape=3000)[frame.s.to_numpy()]
         d = pm.Normal("d", 0, pm.HalfNormal("sd_d"), shape=1100)[frame.d.to_numpy()]
@@ -150,9 +189,15 @@ def lme4(options):
         "suppressMessages(library(lme4)); d <- read.csv('stdin'); "
         "cat(system.time(lmer(y ~ (1 | s) + (1 | d), d))[['elapsed']])"
     )
-    theirs = float(subprocess.check_output(["Rscript", "-e", script], input=frame.to_csv(), text=True))
+    theirs = float(
+        subprocess.check_output(["Rscript", "-e", script], input=frame.to_csv(), text=True)
+    )
     row = seconds(ours), seconds(theirs), times(theirs / ours)
-    table("73,000 rows, 3,000 × 1,100 crossed levels", ("`solve().summary()`", "`lmer`", "Ratio"), [row])
+    table(
+        "73,000 rows, 3,000 × 1,100 crossed levels",
+        ("`solve().summary()`", "`lmer`", "Ratio"),
+        [row],
+    )
 
 
 def measure_large(name, size):
@@ -166,26 +211,42 @@ def measure_large(name, size):
             time.sleep(0.005)
 
     threading.Thread(target=watch, daemon=True).start()
-    return timed(lambda: pe.solve(model, progressbar=False).summary())[0], (max(held) - held[0]) / 1e9
+    return timed(lambda: pe.solve(model, progressbar=False).summary())[0], (
+        max(held) - held[0]
+    ) / 1e9
 
 
 def scale(options):
     def row(case):
         small, full = (isolated("speed", "measure_large", case.__name__, s) for s in (0.1, 1))
-        return case.__name__, *(f"{seconds(t)}, {1e3 * m:,.0f} MB" for t, m in (small, full)), times(full[0] / small[0])
+        return (
+            case.__name__,
+            *(f"{seconds(t)}, {1e3 * m:,.0f} MB" for t, m in (small, full)),
+            times(full[0] / small[0]),
+        )
 
     header = "Model", "A tenth of the size", "Full size", "Growth in time"
-    table("`solve().summary()`, and memory beyond the data", header, map(row, chosen(large.ALL, options)))
+    table(
+        "`solve().summary()`, and memory beyond the data",
+        header,
+        map(row, chosen(large.ALL, options)),
+    )
 
 
 def measure_stream(folder):
     frame, names = dd.read_parquet(folder), [f"x{k}" for k in range(10)]
     with pm.Model() as model:
         beta = pm.Normal("beta", 0, 5, shape=10)
-        mu = pm.Normal("a", 0, 5) + sum(beta[k] * pm.Data(n, np.zeros(2)) for k, n in enumerate(names))
+        mu = pm.Normal("a", 0, 5) + sum(
+            beta[k] * pm.Data(n, np.zeros(2)) for k, n in enumerate(names)
+        )
         pm.Normal("y", mu, pm.HalfNormal("s", 2), observed=pm.Data("response", np.zeros(2)))
     reading = typical(lambda: frame.map_partitions(lambda part: len(part)).compute(), 1)
-    return reading, timed(lambda: pe.solve(model, batches=frame, progressbar=False))[0], peak_memory()
+    return (
+        reading,
+        timed(lambda: pe.solve(model, batches=frame, progressbar=False))[0],
+        peak_memory(),
+    )
 
 
 def stream(options):
@@ -197,12 +258,18 @@ def stream(options):
             pd.DataFrame(columns).to_parquet(f"{folder}/{part:03}.parquet")
         reading, solving, memory = isolated("speed", "measure_stream", folder)
     header = "Reading alone", "`solve(batches=)`", "Peak memory of the process"
-    table("100 million rows × 10 from Parquet", header, [(seconds(reading), seconds(solving), f"{memory:.2f} GB")])
+    table(
+        "100 million rows × 10 from Parquet",
+        header,
+        [(seconds(reading), seconds(solving), f"{memory:.2f} GB")],
+    )
 
 
 if __name__ == "__main__":
     tables = {f.__name__: f for f in (nutpie, first, lme4, interfaces, queries, scale, stream)}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("tables", nargs="*", help=", ".join(tables))
     parser.add_argument("-k", default="", help="only rows whose name contains this")
     parser.add_argument("--seed", type=int, default=0)

@@ -80,7 +80,9 @@ def condition(design, prior, covariance, y):
     """x ~ N(0, prior) and y ~ N(design x, covariance): mean, variance, log p(y)."""
     marginal = design @ prior @ design.T + covariance
     gain = np.linalg.solve(marginal, design @ prior).T
-    log_density = -(y @ np.linalg.solve(marginal, y) + np.linalg.slogdet(2 * np.pi * marginal)[1]) / 2
+    log_density = (
+        -(y @ np.linalg.solve(marginal, y) + np.linalg.slogdet(2 * np.pi * marginal)[1]) / 2
+    )
     return gain @ y, np.diag(prior - gain @ design @ prior), log_density
 
 
@@ -105,11 +107,15 @@ class BruteForce:
         self.sd = np.sqrt(self.weight @ (self.variances + (self.means - self.mean) ** 2))
 
     def cdf(self, column, x):
-        return self.weight @ stats.norm.cdf(x, self.means[:, column], np.sqrt(self.variances[:, column]))
+        return self.weight @ stats.norm.cdf(
+            x, self.means[:, column], np.sqrt(self.variances[:, column])
+        )
 
     def check(self, posterior, names, tolerance=1e-3):
         """`names` are the hyperparameters and then the Gaussian unknowns."""
-        gaps = np.concatenate([flat(posterior.mean(names)) - self.mean, flat(posterior.std(names)) - self.sd])
+        gaps = np.concatenate(
+            [flat(posterior.mean(names)) - self.mean, flat(posterior.std(names)) - self.sd]
+        )
         error = np.abs(gaps / np.tile(self.sd, 2)).max()
         assert error < tolerance
         assert abs(posterior.log_evidence() - self.log_evidence) < tolerance

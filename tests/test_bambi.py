@@ -24,9 +24,14 @@ def fits():
 def test_draws_predictions_and_interpretation_match_a_real_fit(fits):
     model, exact, sampled = fits
     assert set(exact["posterior"].data_vars) == set(sampled["posterior"].data_vars)
-    means = [model.predict(t, data=FRAME[:5], inplace=False)["posterior"]["mu"].mean(["chain", "draw"]) for t in fits[1:]]
+    means = [
+        model.predict(t, data=FRAME[:5], inplace=False)["posterior"]["mu"].mean(["chain", "draw"])
+        for t in fits[1:]
+    ]
     assert_allclose(*means, atol=0.05)
-    slopes = [bambi.interpret.slopes(model, tree, "x", average_by="all") for tree in (exact, sampled)]
+    slopes = [
+        bambi.interpret.slopes(model, tree, "x", average_by="all") for tree in (exact, sampled)
+    ]
     assert_allclose(*(s.summary["estimate"] for s in slopes), atol=0.02)
     assert pe.validate(model, idata=sampled, random_seed=0).worst == []
 
@@ -36,4 +41,7 @@ def test_the_intercept_is_uncentred():
     assert pe.detect(model).hyperparameters == ("sigma",)
     mean = pe.solve(model).mean()
     assert_allclose(mean["Intercept"] + mean["x"] * FRAME["x"].mean(), FRAME["y"].mean(), atol=1e-3)
-    assert pe.validate(model, nuts_sampler="nutpie", random_seed=0, progressbar=False).verdict == "agree"
+    assert (
+        pe.validate(model, nuts_sampler="nutpie", random_seed=0, progressbar=False).verdict
+        == "agree"
+    )

@@ -25,30 +25,78 @@ def shifted(loc, scale, size):
 FAMILIES = {
     "Normal": lambda m, s: (pm.Normal, (2, 3), {"mu": m, "sigma": s * np.arange(1, 4)}),
     "Normal tau": lambda m, s: (pm.Normal, (4,), {"mu": m, "tau": s}),
-    "MvNormal cov": lambda m, s: (pm.MvNormal, (2, 3), {"mu": m * np.ones(3), "cov": spd(3) + s * np.eye(3)}),
+    "MvNormal cov": lambda m, s: (
+        pm.MvNormal,
+        (2, 3),
+        {"mu": m * np.ones(3), "cov": spd(3) + s * np.eye(3)},
+    ),
     "MvNormal chol": lambda m, s: (pm.MvNormal, (3,), {"mu": m * np.ones(3), "chol": s * LOWER}),
-    "MvNormal product": lambda m, s: (pm.MvNormal, (3,), {"mu": m * np.ones(3), "cov": (s * LOWER.T) @ (s * LOWER)}),
+    "MvNormal product": lambda m, s: (
+        pm.MvNormal,
+        (3,),
+        {"mu": m * np.ones(3), "cov": (s * LOWER.T) @ (s * LOWER)},
+    ),
     "MvNormal tau": lambda m, s: (pm.MvNormal, (3,), {"mu": m * np.ones(3), "tau": s * spd(3)}),
-    "MvNormal batched": lambda m, s: (pm.MvNormal, (2, 3), {"mu": m * np.ones(3), "cov": s * np.stack([spd(3), spd(3, 1)])}),
-    "MvNormal large": lambda m, s: (pm.MvNormal, (15,), {"mu": m * noise(15), "cov": spd(15) + s * np.eye(15)}),
-    "MatrixNormal": lambda m, s: (pm.MatrixNormal, (3, 2), {"mu": m * np.ones((3, 2)), "rowchol": s * LOWER, "colcov": spd(2)}),
-    "KroneckerNormal": lambda m, s: (pm.KroneckerNormal, (6,), {"mu": m * np.ones(6), "covs": [spd(2), s * spd(3)], "sigma": s}),
-    "GaussianRandomWalk": lambda m, s: (pm.GaussianRandomWalk, (2, 4), {"mu": m, "sigma": s, **START}),
+    "MvNormal batched": lambda m, s: (
+        pm.MvNormal,
+        (2, 3),
+        {"mu": m * np.ones(3), "cov": s * np.stack([spd(3), spd(3, 1)])},
+    ),
+    "MvNormal large": lambda m, s: (
+        pm.MvNormal,
+        (15,),
+        {"mu": m * noise(15), "cov": spd(15) + s * np.eye(15)},
+    ),
+    "MatrixNormal": lambda m, s: (
+        pm.MatrixNormal,
+        (3, 2),
+        {"mu": m * np.ones((3, 2)), "rowchol": s * LOWER, "colcov": spd(2)},
+    ),
+    "KroneckerNormal": lambda m, s: (
+        pm.KroneckerNormal,
+        (6,),
+        {"mu": m * np.ones(6), "covs": [spd(2), s * spd(3)], "sigma": s},
+    ),
+    "GaussianRandomWalk": lambda m, s: (
+        pm.GaussianRandomWalk,
+        (2, 4),
+        {"mu": m, "sigma": s, **START},
+    ),
     "MvGaussianRandomWalk": lambda m, s: (
         pm.MvGaussianRandomWalk,
         (3, 2),
-        {"mu": m * np.ones(2), "cov": s * spd(2), "init_dist": pm.MvNormal.dist(np.zeros(2), spd(2, 1))},
+        {
+            "mu": m * np.ones(2),
+            "cov": s * spd(2),
+            "init_dist": pm.MvNormal.dist(np.zeros(2), spd(2, 1)),
+        },
     ),
-    "AR": lambda m, s: (pm.AR, (7,), {"rho": pt.stack([m, 0.5 / (1 + s), -0.2]), "sigma": s, "constant": True, **START}),
+    "AR": lambda m, s: (
+        pm.AR,
+        (7,),
+        {"rho": pt.stack([m, 0.5 / (1 + s), -0.2]), "sigma": s, "constant": True, **START},
+    ),
     "EulerMaruyama": lambda m, s: (
         pm.EulerMaruyama,
         (6,),
         {"dt": 0.3, "sde_fn": lambda x, m, s: (m - x, s), "sde_pars": (m, s), **START},
     ),
-    "CAR": lambda m, s: (pm.CAR, (6,), {"mu": m * np.ones(6), "W": RING, "alpha": 1 / (1 + s) - 0.7, "tau": s}),
-    "CAR sparse": lambda m, s: (pm.CAR, (6,), {"mu": m * np.ones(6), "W": scipy.sparse.csr_matrix(RING), "alpha": 0.6, "tau": s}),
+    "CAR": lambda m, s: (
+        pm.CAR,
+        (6,),
+        {"mu": m * np.ones(6), "W": RING, "alpha": 1 / (1 + s) - 0.7, "tau": s},
+    ),
+    "CAR sparse": lambda m, s: (
+        pm.CAR,
+        (6,),
+        {"mu": m * np.ones(6), "W": scipy.sparse.csr_matrix(RING), "alpha": 0.6, "tau": s},
+    ),
     "ICAR": lambda m, s: (pm.ICAR, (6,), {"W": RING, "sigma": s, "zero_sum_stdev": 0.1}),
-    "CustomDist": lambda m, s: (lambda name, **k: pm.CustomDist(name, m, s, dist=shifted, **k), (4,), {}),
+    "CustomDist": lambda m, s: (
+        lambda name, **k: pm.CustomDist(name, m, s, dist=shifted, **k),
+        (4,),
+        {},
+    ),
 }
 
 
@@ -59,7 +107,9 @@ def build(name, observed, known):
         if observed:
             family("y", **arguments, observed=noise(*shape, seed=5))
         else:
-            pm.Normal("y", family("x", **arguments, shape=shape), 0.6, observed=noise(*shape, seed=5))
+            pm.Normal(
+                "y", family("x", **arguments, shape=shape), 0.6, observed=noise(*shape, seed=5)
+            )
     return model
 
 
@@ -80,7 +130,9 @@ def test_unknown_parameters(name, observed):
 def test_zero_sum_is_a_projected_normal(axes):
     y = noise(3, 4)
     with pm.Model() as model:
-        pm.Normal("y", pm.ZeroSumNormal("x", 1.3, n_zerosum_axes=axes, shape=(3, 4)), 0.5, observed=y)
+        pm.Normal(
+            "y", pm.ZeroSumNormal("x", 1.3, n_zerosum_axes=axes, shape=(3, 4)), 0.5, observed=y
+        )
     prior = 1.3**2 * np.kron(np.eye(3) - (axes - 1) / 3, np.eye(4) - 1 / 4)
     marginal = prior + 0.25 * np.eye(12)
     posterior = assert_density_matches(model)
@@ -107,7 +159,9 @@ POTENTIALS = {
     "form": lambda x, s: -0.5 * s * x @ (1e6 * spd(4)) @ x / 1e6,
     "cross terms": lambda x, s: 0.1 * x[0] * (x[1] + 2) - pt.sqr(x[2] - s) / s,
     "tilt": lambda x, s: 0.7 * x[0] - x.mean(),
-    "weighted logp": lambda x, s: np.array([1, 0, 2.5, 1]) * pm.logp(pm.Normal.dist(x, s), noise(4)),
+    "weighted logp": lambda x, s: (
+        np.array([1, 0, 2.5, 1]) * pm.logp(pm.Normal.dist(x, s), noise(4))
+    ),
     "masked": lambda x, s: pt.switch(np.arange(4) > 1, -(x**2), 0)[1:],
     "MvNormal logp": lambda x, s: pm.logp(pm.MvNormal.dist(x, s * spd(4)), noise(4)),
 }
@@ -146,7 +200,9 @@ def test_named_dimensions():
     tree = posterior.sample(10, log_likelihood=True)
     assert posterior.structure.gaussian == ("effect", "slope")
     assert tree["log_likelihood"]["y"].dims == ("chain", "draw", "row", "group")
-    assert_allclose(posterior.mean("mu")["mu"].sum(), (posterior.mean()["slope"] * noise(3, 5).sum(1)).sum())
+    assert_allclose(
+        posterior.mean("mu")["mu"].sum(), (posterior.mean()["slope"] * noise(3, 5).sum(1)).sum()
+    )
 
 
 @pytest.mark.parametrize("kind", ["Marginal", "Latent", "Latent centred"])
@@ -157,7 +213,9 @@ def test_gaussian_process_spellings_agree(kind):
         with pm.Model() as model:
             covariance = pm.gp.cov.Matern32(1, ls=pm.Gamma("length", 4, 4))
             if kind == "Marginal":
-                pm.gp.Marginal(cov_func=covariance).marginal_likelihood("y", x, np.sin(2 * x[:, 0]), 0.3)
+                pm.gp.Marginal(cov_func=covariance).marginal_likelihood(
+                    "y", x, np.sin(2 * x[:, 0]), 0.3
+                )
             else:
                 f = pm.gp.Latent(cov_func=covariance).prior("f", x, reparameterize=kind == "Latent")
                 pm.Normal("y", f, 0.3, observed=np.sin(2 * x[:, 0]))
@@ -181,7 +239,9 @@ PRIORS = {
     "Dirichlet": lambda: pm.Dirichlet("h", [1.0, 2, 3]),
     "dependent bounds": lambda: pm.Uniform("h", 0, pm.Gamma("top", 3, 1)),
     "LKJCorr": lambda: pm.LKJCorr("h", n=3, eta=2),
-    "LKJCholeskyCov": lambda: pm.LKJCholeskyCov("h", n=2, eta=2, sd_dist=pm.Gamma.dist(3, 2), compute_corr=False),
+    "LKJCholeskyCov": lambda: pm.LKJCholeskyCov(
+        "h", n=2, eta=2, sd_dist=pm.Gamma.dist(3, 2), compute_corr=False
+    ),
     "Binomial": lambda: pm.Binomial("h", 5, pm.Beta("p", 2, 3)),
     "Bernoulli": lambda: pm.Bernoulli("h", 0.3, shape=3),
     "truncated Poisson": lambda: pm.Truncated("h", pm.Poisson.dist(3), upper=9),

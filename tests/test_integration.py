@@ -95,7 +95,13 @@ def test_a_kink_in_the_prior():
         pm.Normal("y", pm.Normal("a") + pm.Laplace("b", 0, 0.2) * x, 1, observed=y)
     halves = zip(interval_axis(-2, 0, 80), interval_axis(0, 2, 80), strict=True)
     reference = BruteForce(
-        lambda b: (stats.laplace.logpdf(b, 0, 0.2), np.ones((12, 1)), np.eye(1), np.eye(12), y - b * x),
+        lambda b: (
+            stats.laplace.logpdf(b, 0, 0.2),
+            np.ones((12, 1)),
+            np.eye(1),
+            np.eye(12),
+            y - b * x,
+        ),
         tuple(map(np.concatenate, halves)),
     )
     reference.check(pe.solve(model), ["b", "a"])
@@ -111,7 +117,9 @@ def test_a_coefficient_that_is_tied_to_a_hyperparameter_has_smooth_quantiles():
     covariance = np.linalg.inv(design.T @ design + np.diag([1e-8, 0]))
     truth = stats.norm((covariance @ design.T @ y)[0], np.sqrt(covariance[0, 0]))
     posterior = pe.solve(model)
-    assert_allclose(posterior.quantile([0.1, 0.6])["a"], truth.ppf([0.1, 0.6]), atol=2e-3 * truth.std())
+    assert_allclose(
+        posterior.quantile([0.1, 0.6])["a"], truth.ppf([0.1, 0.6]), atol=2e-3 * truth.std()
+    )
     assert_allclose(posterior.pdf("a", truth.mean()), truth.pdf(truth.mean()), rtol=0.03)
 
 
@@ -166,12 +174,17 @@ def assert_six_digits(posterior, mean, sd):
 def test_a_random_walk_with_tiny_steps(steps):
     y = 3 + noise(steps)
     with pm.Model() as model:
-        level = pm.GaussianRandomWalk("level", 0, 1e-7, init_dist=pm.Normal.dist(0, 10), shape=steps)
+        level = pm.GaussianRandomWalk(
+            "level", 0, 1e-7, init_dist=pm.Normal.dist(0, 10), shape=steps
+        )
         pm.Normal("y", level, 1, observed=y)
     precision = steps + 0.01  # the steps add less than 1e-7 to this constant level's sd
     posterior = pe.solve(model)
     assert_six_digits(posterior, y.sum() / precision, precision**-0.5)
-    evidence = -(y @ y - y.sum() ** 2 / precision + np.log(100 * precision) + steps * np.log(2 * np.pi)) / 2
+    evidence = (
+        -(y @ y - y.sum() ** 2 / precision + np.log(100 * precision) + steps * np.log(2 * np.pi))
+        / 2
+    )
     assert_allclose(posterior.log_evidence(), evidence, atol=1e-6)
 
 
@@ -197,7 +210,9 @@ def test_a_timestamp_as_a_predictor(grouped):
         pm.Normal("y", mean + (pm.Normal("u", shape=22)[group] if grouped else 0), 1, observed=y)
     design = np.column_stack([np.ones(60), t, np.eye(22)[group]])[:, : 24 if grouped else 2]
     prior = np.diag([1e-9] + [1] * (design.shape[1] - 1))
-    assert_six_digits(pe.solve(model), *precise(np.vstack([design, prior]), np.append(y, 0 * prior[0])))
+    assert_six_digits(
+        pe.solve(model), *precise(np.vstack([design, prior]), np.append(y, 0 * prior[0]))
+    )
 
 
 @pytest.mark.parametrize("groups", [3, 200])

@@ -96,7 +96,11 @@ def test_known_range():
     centre, sd = m.READINGS.mean(), m.NOISE_SD / np.sqrt(len(m.READINGS))
     truth = stats.truncnorm((m.LOW - centre) / sd, (m.HIGH - centre) / sd, centre, sd)
     posterior = pe.solve(m.build())
-    assert_allclose(posterior.summary().iloc[0], [truth.mean(), truth.std(), *truth.ppf([0.055, 0.945])], atol=1e-4)
+    assert_allclose(
+        posterior.summary().iloc[0],
+        [truth.mean(), truth.std(), *truth.ppf([0.055, 0.945])],
+        atol=1e-4,
+    )
     assert_allclose(flat(posterior.mode()), centre, atol=1e-3)
     assert_allclose(posterior.pdf("theta", [8.5, 9.5, 11]), truth.pdf([8.5, 9.5, 11]), atol=1e-3)
 
@@ -104,7 +108,9 @@ def test_known_range():
 def test_discrete_hypothesis():
     m = example("discrete_hypothesis")
     covariance = m.OFFSET_SD**2 + np.eye(4)
-    joint = m.PRIOR * [stats.multivariate_normal.pdf(m.READINGS - m.STEP * k, cov=covariance) for k in range(3)]
+    joint = m.PRIOR * [
+        stats.multivariate_normal.pdf(m.READINGS - m.STEP * k, cov=covariance) for k in range(3)
+    ]
     posterior = pe.solve(m.build())
     assert_allclose(posterior.pdf("signal", [0, 1, 2, 3]), [*joint / joint.sum(), 0])
     assert_allclose(posterior.log_evidence(), np.log(joint.sum()))
@@ -126,7 +132,13 @@ def test_local_level():
     m = example("local_level")
     steps, eye = np.minimum.outer(*[np.arange(60)] * 2), np.eye(60)
     reference = BruteForce(
-        lambda q, s: (half_normal(q, 1) + half_normal(s, 2), eye, 100 + q**2 * steps, s**2 * eye, m.Y),
+        lambda q, s: (
+            half_normal(q, 1) + half_normal(s, 2),
+            eye,
+            100 + q**2 * steps,
+            s**2 * eye,
+            m.Y,
+        ),
         interval_axis(0, 3, 90),
         interval_axis(0, 3, 100),
     )

@@ -41,7 +41,10 @@ def with_future(x, group, labels="abc", **options):
 @pytest.mark.parametrize("known", [True, False])
 def test_predict_new_rows(known):
     model, new = hierarchy(known=known), {"x": [0.0, 1, 2, -3], "group": [2, 0, 0, 1]}
-    predictive, reference = pe.solve(model).predict(new), with_future(np.array(new["x"]), new["group"], known=known)
+    predictive, reference = (
+        pe.solve(model).predict(new),
+        with_future(np.array(new["x"]), new["group"], known=known),
+    )
     assert_same(predictive.summary(), reference.summary("future"))
     tree = predictive.sample(5000, random_seed=0)
     assert set(tree["predictions"].data_vars) == {"y", "mu"}
@@ -52,11 +55,20 @@ def test_predict_new_rows(known):
 
 
 @pytest.mark.parametrize(
-    ("labels", "u", "group"), [("abcd", [0, 0.5, 1, 1.5], [3, 0]), ("dcba", [1.5, 1, 0.5, 0], [0, 3]), ("ad", [0, 1.5], [1, 0])]
+    ("labels", "u", "group"),
+    [
+        ("abcd", [0, 0.5, 1, 1.5], [3, 0]),
+        ("dcba", [1.5, 1, 0.5, 0], [0, 3]),
+        ("ad", [0, 1.5], [1, 0]),
+    ],
 )
 def test_predict_a_new_group(labels, u, group):
-    predictive = pe.solve(hierarchy()).predict({"x": [1.0, 2], "group": group, "u": u}, coords={"g": list(labels)})
-    assert_same(predictive.summary(), with_future(np.array([1.0, 2]), [3, 0], "abcd").summary("future"))
+    predictive = pe.solve(hierarchy()).predict(
+        {"x": [1.0, 2], "group": group, "u": u}, coords={"g": list(labels)}
+    )
+    assert_same(
+        predictive.summary(), with_future(np.array([1.0, 2]), [3, 0], "abcd").summary("future")
+    )
 
 
 @pytest.mark.parametrize("steps", [20, 300])
@@ -64,9 +76,13 @@ def test_predict_a_new_group(labels, u, group):
 def test_forecast(native, steps):
     with pm.Model(coords={"time": range(steps)}) as model:
         if native:
-            level = pm.GaussianRandomWalk("level", sigma=0.3, init_dist=pm.Normal.dist(), dims="time")
+            level = pm.GaussianRandomWalk(
+                "level", sigma=0.3, init_dist=pm.Normal.dist(), dims="time"
+            )
         else:
-            level = pm.Deterministic("level", 0.3 * pm.Normal("z", dims="time").cumsum(), dims="time")
+            level = pm.Deterministic(
+                "level", 0.3 * pm.Normal("z", dims="time").cumsum(), dims="time"
+            )
         pm.Normal("y", level, 0.5, observed=noise(steps), dims="time")
     posterior = pe.solve(model)
     forecast = posterior.predict({}, coords={"time": range(steps + 3)}).summary("y")[-3:]
@@ -78,7 +94,12 @@ def test_forecast(native, steps):
 def test_predict_lognormal_and_binomial():
     new = {"x": [0.5], "group": [1]}
     logs = pe.solve(hierarchy(known=True)).predict(new).summary().iloc[0]
-    found = pe.solve(hierarchy(y=np.exp(Y), known=True, family=pm.LogNormal)).predict(new).summary().iloc[0]
+    found = (
+        pe.solve(hierarchy(y=np.exp(Y), known=True, family=pm.LogNormal))
+        .predict(new)
+        .summary()
+        .iloc[0]
+    )
     truth = stats.lognorm(logs["sd"], scale=np.exp(logs["mean"]))
     assert_allclose(found, [truth.mean(), truth.std(), *truth.ppf([0.055, 0.945])])
     with pm.Model():
@@ -111,7 +132,9 @@ def assert_loo(build, count, groups=None):
     """`build(kept)` gives the model with only some observations."""
     labels = np.arange(count) if groups is None else groups
     posterior = pe.solve(build(np.ones(count, bool)))
-    refits = [pe.solve(build(labels != k), tolerance=1e-3).log_evidence() for k in np.unique(labels)]
+    refits = [
+        pe.solve(build(labels != k), tolerance=1e-3).log_evidence() for k in np.unique(labels)
+    ]
     result = posterior.loo(groups)
     assert_allclose(result.elpd_i, posterior.log_evidence() - np.array(refits), atol=0.01, rtol=0)
     return result
@@ -158,7 +181,9 @@ def test_loo_by_group_in_a_large_model():
     with pm.Model():
         pm.Normal("y", pm.Normal("a", shape=200)[pm.Data("group", group)], 1, observed=y)
         result = pe.solve().loo("group")
-    assert_allclose(result.elpd_i, stats.multivariate_normal.logpdf(y.reshape(3, 200).T, cov=1 + np.eye(3)))
+    assert_allclose(
+        result.elpd_i, stats.multivariate_normal.logpdf(y.reshape(3, 200).T, cov=1 + np.eye(3))
+    )
 
 
 def test_loo_with_many_hyperparameters():
@@ -173,7 +198,10 @@ def test_loo_with_many_hyperparameters():
 
 def test_compare_takes_loo_and_copies_have_equal_evidence():
     first, second = pe.solve(hierarchy()), pe.solve(hierarchy(x=noise(18, seed=7)))
-    assert list(az.compare({"noise": second.loo(), "signal": first.loo()}).index) == ["signal", "noise"]
+    assert list(az.compare({"noise": second.loo(), "signal": first.loo()}).index) == [
+        "signal",
+        "noise",
+    ]
     assert first.log_evidence() == pe.solve(hierarchy()).log_evidence()
 
 
@@ -196,7 +224,9 @@ def test_the_estimator_is_the_posterior_mean_for_any_observations():
     with pytest.raises(pe.SolveError, match=r"ends in \(3,\)"):
         rule({"x": np.zeros(4)})
     hierarchical = pe.solve(hierarchy(known=True)).estimator()
-    assert_allclose(flat(hierarchical({"y": -Y})), flat(pe.solve(hierarchy(y=-Y, known=True)).mean()))
+    assert_allclose(
+        flat(hierarchical({"y": -Y})), flat(pe.solve(hierarchy(y=-Y, known=True)).mean())
+    )
 
 
 def test_the_estimator_is_refused_where_the_mean_is_not_linear():

@@ -46,7 +46,9 @@ LINEAR = {
     "set": lambda x: x[0].set(x[1] + 2)[[0, 2], [1, 1]].set(5.0),
     "increment": lambda x: x[1:, 0].inc(x[0, 1:3]),
     "scatter": lambda x: pt.zeros(3)[[0, 2, 2, 0]].inc(x[0]),
-    "scatter once": lambda x: pt.inc_subtensor(pt.ones(3)[[0, 2, 2, 0]], x[0], ignore_duplicates=True),
+    "scatter once": lambda x: pt.inc_subtensor(
+        pt.ones(3)[[0, 2, 2, 0]], x[0], ignore_duplicates=True
+    ),
     "reshape": lambda x: x.T.reshape((2, -1)).swapaxes(0, 1),
     "join": lambda x: pt.concatenate([x, np.ones((1, 4)), x[:1] + x[1:2]]),
     "stack": lambda x: pt.stack([x[0, 0], 1.5, x.sum()]),
@@ -80,7 +82,9 @@ LINEAR = {
     "block diagonal": lambda x: pt.linalg.block_diag(x, A, x[:1]),
     "solve": lambda x: pt.linalg.solve(A, x) + pt.linalg.inv(A) @ x,
     "solve symmetric": lambda x: pt.linalg.solve(S, x, assume_a="pos"),
-    "solve tridiagonal": lambda x: pt.linalg.solve(np.triu(np.tril(A, 1), -1), x, assume_a="tridiagonal"),
+    "solve tridiagonal": lambda x: pt.linalg.solve(
+        np.triu(np.tril(A, 1), -1), x, assume_a="tridiagonal"
+    ),
     "solve upper": lambda x: pt.linalg.solve_triangular(A, x[:, 0], lower=False),
     "solve unit": lambda x: pt.linalg.solve_triangular(A, x, lower=True, unit_diagonal=True),
     "cho solve": lambda x: pt.linalg.cho_solve((pt.linalg.cholesky(S), True), x),
@@ -101,7 +105,9 @@ LINEAR = {
     "vectorize": lambda x: pt.vectorize(lambda row: row[::-1].cumsum(), "(n)->(n)")(x),
     "views": lambda x: pt.specify_shape(pytensor.gradient.zero_grad(x).copy(), (3, 4)),
     "scan map": lambda x: scan(lambda row: row[::-1] * 2, sequences=[x]),
-    "scan state": lambda x: scan(lambda e, s: A @ s / 4 + e, sequences=[x.T], outputs_info=[x[:, 0]]),
+    "scan state": lambda x: scan(
+        lambda e, s: A @ s / 4 + e, sequences=[x.T], outputs_info=[x[:, 0]]
+    ),
     "scan taps": lambda x: scan(
         lambda e, a, b: 0.5 * a - 0.2 * b + e,
         sequences=[pt.tile(x.ravel(), 4)],
@@ -144,11 +150,15 @@ DEPENDENT = {
     "matrix": lambda x, t: (pt.exp(-t * np.abs(A)) @ x) @ (t + noise(4, 2)),
     "large matrix": lambda x, t: pt.exp(-t * spd(20)) @ (noise(20, 12) @ x.ravel()),
     "solve": lambda x, t: pt.linalg.solve(S + t * np.eye(3), x),
-    "large solve": lambda x, t: pt.linalg.solve(spd(20) + t * np.eye(20), noise(20, 12) @ x.ravel()),
+    "large solve": lambda x, t: pt.linalg.solve(
+        spd(20) + t * np.eye(20), noise(20, 12) @ x.ravel()
+    ),
     "denominator": lambda x, t: x / (t + np.arange(1.0, 5)),
     "polynomial": lambda x, t: (1 + t * noise(4)) * x * t + t**2,
     "kernel": lambda x, t: convolve1d(x[0], pt.exp(-t * np.arange(3)), "full"),
-    "branch": lambda x, t: pt.switch(t < np.array([0.0, 0, 50, 50]), x * pt.sqrt(np.array([0.0, 0, 50, 50]) - t), 1),
+    "branch": lambda x, t: pt.switch(
+        t < np.array([0.0, 0, 50, 50]), x * pt.sqrt(np.array([0.0, 0, 50, 50]) - t), 1
+    ),
     "decay": lambda x, t: scan(
         lambda e, s, t: s / (1 + t) + e,
         sequences=[x[0, 0] * noise(60)],
@@ -186,8 +196,12 @@ NONLINEAR = {
     "maximum": lambda x: x.max(0),
     "cumprod": lambda x: x.cumprod(1),
     "matrix of a solve": lambda x: pt.linalg.solve(x[:, :3], np.ones(3)),
-    "long scan": lambda x: scan(lambda e, s: pt.tanh(s) + e, sequences=[pt.tile(x[0], 10)], outputs_info=[x[0, 0]]),
-    "scan coefficient": lambda x: scan(lambda e, s: s * e, sequences=[pt.tile(x[0], 10)], outputs_info=[x[0, 0]]),
+    "long scan": lambda x: scan(
+        lambda e, s: pt.tanh(s) + e, sequences=[pt.tile(x[0], 10)], outputs_info=[x[0, 0]]
+    ),
+    "scan coefficient": lambda x: scan(
+        lambda e, s: s * e, sequences=[pt.tile(x[0], 10)], outputs_info=[x[0, 0]]
+    ),
     "named": lambda x: px.math.exp(named(x)).values,
 }
 

@@ -23,7 +23,9 @@ def model():
         level = pm.Normal("level", 0, pm.HalfNormal("tau", 2), dims="site")
         mu = pm.Deterministic("mu", pm.Normal("a", 0, 3) + level[site], dims="day")
         pm.Deterministic("odds", np.exp(level), dims="site")
-        pm.Normal("y", mu, pm.HalfNormal("sigma"), observed=noise(30) + np.arange(30) % 3, dims="day")
+        pm.Normal(
+            "y", mu, pm.HalfNormal("sigma"), observed=noise(30) + np.arange(30) % 3, dims="day"
+        )
     return model
 
 
@@ -33,19 +35,30 @@ def tree(model):
 
 
 def test_groups_are_those_of_pymc(model, tree):
-    assert set(tree.children) == {"posterior", "sample_stats", "log_likelihood", "observed_data", "constant_data"}
+    assert set(tree.children) == {
+        "posterior",
+        "sample_stats",
+        "log_likelihood",
+        "observed_data",
+        "constant_data",
+    }
     assert set(tree["posterior"].data_vars) == {"level", "tau", "a", "sigma", "mu", "odds"}
     assert tree["posterior"]["level"].dims == ("chain", "draw", "site")
     assert not tree["sample_stats"]["diverging"].any()
     assert_allclose(tree["posterior"]["odds"], np.exp(tree["posterior"]["level"]))
     draws = tree["posterior"]
-    expected = stats.norm.logpdf(tree["observed_data"]["y"], draws["mu"], draws["sigma"].values[..., None])
+    expected = stats.norm.logpdf(
+        tree["observed_data"]["y"], draws["mu"], draws["sigma"].values[..., None]
+    )
     assert_allclose(tree["log_likelihood"]["y"], expected)
 
 
 def test_arviz_and_pymc_accept_the_tree(model, tree, tmp_path):
     names = ["a", "level", "mu", "tau"]
-    sampled, exact = az.summary(tree, var_names=names, round_to="none"), pe.solve(model).summary(names)
+    sampled, exact = (
+        az.summary(tree, var_names=names, round_to="none"),
+        pe.solve(model).summary(names),
+    )
     assert list(sampled.columns[:4]) == list(exact.columns)
     assert list(sampled.index) == list(exact.index)
     assert_allclose((sampled[exact.columns] - exact).div(exact["sd"], axis=0), 0, atol=0.2)
@@ -54,7 +67,9 @@ def test_arviz_and_pymc_accept_the_tree(model, tree, tmp_path):
     plt.close("all")
     assert_allclose(az.loo(tree).elpd, pe.solve(model).loo().elpd, atol=0.3)
     tree.to_netcdf(tmp_path / "draws.nc")
-    assert_array_equal(xr.open_datatree(tmp_path / "draws.nc")["posterior"]["a"], tree["posterior"]["a"])
+    assert_array_equal(
+        xr.open_datatree(tmp_path / "draws.nc")["posterior"]["a"], tree["posterior"]["a"]
+    )
     with model:
         predicted = pm.sample_posterior_predictive(
             tree.sel(draw=slice(4)), progressbar=False, compile_kwargs={"mode": "FAST_COMPILE"}
@@ -62,7 +77,9 @@ def test_arviz_and_pymc_accept_the_tree(model, tree, tmp_path):
     assert predicted["posterior_predictive"]["y"].shape == (4, 5, 30)
 
 
-@pytest.mark.parametrize("name", ["regression", "eight_schools", "local_level", "trajectory", "correlated_slopes"])
+@pytest.mark.parametrize(
+    "name", ["regression", "eight_schools", "local_level", "trajectory", "correlated_slopes"]
+)
 def test_draws_have_the_exact_covariance(name):
     posterior = pe.solve(example(name).build())
     names = list(posterior.mean())
@@ -78,7 +95,9 @@ def test_repeatable_whatever_the_thread_count(monkeypatch):
     rng = np.random.default_rng(0)
     with pm.Model() as model:
         level = pm.Normal("level", 0, pm.HalfNormal("tau"), shape=1500)
-        pm.Normal("y", level[rng.integers(1500, size=6000)], pm.HalfNormal("s"), observed=noise(6000))
+        pm.Normal(
+            "y", level[rng.integers(1500, size=6000)], pm.HalfNormal("s"), observed=noise(6000)
+        )
     first = pe.sample(100, model=model, random_seed=3)["posterior"]
     monkeypatch.setattr(workers, "cores", lambda: 1)
     again = pe.solve(model).sample(100, random_seed=3)["posterior"]
@@ -110,7 +129,9 @@ def test_arguments_are_checked(model):
 def test_pdf_of_an_array_or_one_element(model):
     posterior, x = pe.solve(model), np.linspace(-12, 12, 2001)
     density = posterior.pdf("level", x)
-    assert_allclose(np.trapezoid(density * x[:, None], x, axis=0), posterior.mean()["level"], atol=1e-3)
+    assert_allclose(
+        np.trapezoid(density * x[:, None], x, axis=0), posterior.mean()["level"], atol=1e-3
+    )
     assert_allclose(posterior.pdf("level[south]", x[::200]), density[::200, 1])
 
 

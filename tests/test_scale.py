@@ -17,7 +17,9 @@ def walk(spelling, steps, known=False):
     with pm.Model() as model:
         sd = 0.3 if known else pm.HalfNormal("sd")
         if spelling == "native":
-            path = pm.GaussianRandomWalk("x", 0.01, sd, init_dist=pm.Normal.dist(0.01, sd), shape=steps)
+            path = pm.GaussianRandomWalk(
+                "x", 0.01, sd, init_dist=pm.Normal.dist(0.01, sd), shape=steps
+            )
         else:
             shocks = 0.01 + sd * pm.Normal("z", shape=steps)
         if spelling == "cumsum":
@@ -32,7 +34,9 @@ def walk(spelling, steps, known=False):
 def test_long_walks_agree_with_the_native_one(spelling):
     native, other = (pe.solve(walk(kind, 30_000)) for kind in ("native", spelling))
     expected = native.summary(["sd", "s", "path"])
-    assert_allclose((other.summary(["sd", "s", "path"]) - expected).div(expected["sd"], axis=0), 0, atol=2e-3)
+    assert_allclose(
+        (other.summary(["sd", "s", "path"]) - expected).div(expected["sd"], axis=0), 0, atol=2e-3
+    )
     assert_allclose(other.log_evidence(), native.log_evidence(), atol=1e-3)
 
 
@@ -59,7 +63,12 @@ def in_panels(z, s):
 )
 def test_changes_of_unknowns_keep_the_density(link):
     with pm.Model() as model:
-        pm.Normal("y", link(pm.Normal("z", 0.1, 1.2, shape=500), pm.Gamma("s", 4, 4)), 1, observed=noise(500))
+        pm.Normal(
+            "y",
+            link(pm.Normal("z", 0.1, 1.2, shape=500), pm.Gamma("s", 4, 4)),
+            1,
+            observed=noise(500),
+        )
     assert_density_matches(model)
 
 

@@ -46,7 +46,11 @@ def test_updates_that_add_rows_and_groups(known):
     posterior = posterior.update(ROWS[40:200], coords={"g": [f"g{k}" for k in range(30)]})
     posterior = posterior.update(ROWS[:0]).update(ROWS[200:].to_dict("list"))
     assert_same(posterior, pe.solve(build(ROWS, known=known)))
-    assert_allclose(posterior.predict({"x": [1.0], "group": [3]}).mean()["y"], posterior.mean("a")["a"][3] + posterior.mean()["b"], atol=1e-3)
+    assert_allclose(
+        posterior.predict({"x": [1.0], "group": [3]}).mean()["y"],
+        posterior.mean("a")["a"][3] + posterior.mean()["b"],
+        atol=1e-3,
+    )
 
 
 def test_new_rows_that_move_the_noise_a_hundredfold():
@@ -84,7 +88,11 @@ def test_batches_replace_the_rows_in_the_containers():
     batches = [ROWS[k : k + 11].assign(ignored="text") for k in range(0, 253, 11)]
     posterior = pe.solve(build(ROWS[:3].assign(response=np.inf)), batches=batches)
     assert_same(posterior, pe.solve(build(ROWS)))
-    for query in (posterior.loo, lambda: posterior.mean("mu"), lambda: posterior.sample(log_likelihood=True)):
+    for query in (
+        posterior.loo,
+        lambda: posterior.mean("mu"),
+        lambda: posterior.sample(log_likelihood=True),
+    ):
         with pytest.raises(pe.UnsupportedModelError, match="raw rows"):
             query()
     tree = posterior.sample(5)
@@ -115,11 +123,11 @@ def test_other_models_that_cannot_be_updated():
         pm.Normal("y", pm.Normal("b") * pm.Data("x", [1.0, 2]), 1, observed=[1.0, 2])
         with pytest.raises(pe.UnsupportedModelError, match=r"not in a pm\.Data"):
             pe.solve().update({"x": [3.0, 4]})
-    with pm.Model(coords={"g": "a b".split()}):
+    with pm.Model(coords={"g": ["a", "b"]}):
         z = pm.Normal("z", dims="g")
         pm.Normal("y", (z - z.mean())[pm.Data("i", [0, 1])], 1, observed=pm.Data("r", [1.0, 2]))
         with pytest.raises(pe.UnsupportedModelError, match="mixes the labels of 'g'"):
-            pe.solve().update({"i": [2], "r": [0.0]}, coords={"g": "a b c".split()})
+            pe.solve().update({"i": [2], "r": [0.0]}, coords={"g": ["a", "b", "c"]})
 
 
 @pytest.mark.parametrize(
@@ -156,7 +164,12 @@ def test_dask_with_a_worker_that_dies(tmp_path):
         return part
 
     frame = dd.from_pandas(ROWS, 10).map_partitions(die_once, meta=ROWS[:0])
-    options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+    options = {
+        "n_workers": 2,
+        "threads_per_worker": 1,
+        "host": "127.0.0.1",
+        "dashboard_address": None,
+    }
     with distributed.LocalCluster(**options) as cluster, distributed.Client(cluster):
         posterior = pe.solve(build(), batches=frame)
     assert marker.exists()
@@ -165,14 +178,22 @@ def test_dask_with_a_worker_that_dies(tmp_path):
 
 @pytest.mark.parametrize("streamed", [False, True])
 def test_a_saved_posterior_is_the_same_in_a_new_process(streamed, tmp_path):
-    posterior = pe.solve(build(ROWS[:100])).update(ROWS[100:200]) if streamed else pe.solve(build(ROWS[:200]))
+    posterior = (
+        pe.solve(build(ROWS[:100])).update(ROWS[100:200])
+        if streamed
+        else pe.solve(build(ROWS[:200]))
+    )
     posterior.save(tmp_path / "first.nc")
     script = (
         "import sys, pymc_exact as pe; from test_updating import *; "
         "p = pe.load(sys.argv[1], build(groups=3)); p.summary().to_csv(sys.argv[2]); "
         "p.update(ROWS[200:]).save(sys.argv[1])"
     )
-    subprocess.run([sys.executable, "-c", script, tmp_path / "first.nc", tmp_path / "t.csv"], cwd=ROOT / "tests", check=True)
+    subprocess.run(
+        [sys.executable, "-c", script, tmp_path / "first.nc", tmp_path / "t.csv"],
+        cwd=ROOT / "tests",
+        check=True,
+    )
     assert_allclose(pd.read_csv(tmp_path / "t.csv", index_col=0), posterior.summary(), atol=1e-9)
     assert_same(pe.load(tmp_path / "first.nc", build()), pe.solve(build(ROWS)))
     assert sorted(p.name for p in tmp_path.iterdir()) == ["first.nc", "t.csv"]

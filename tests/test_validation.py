@@ -24,7 +24,8 @@ NAMES = ["<script>alert(1)</script>", "a$b$", "1|g", r"$\frac$"]
 
 
 @pytest.mark.parametrize(
-    ("name", "sampler"), [("trajectory", "pymc"), ("regression", "nutpie"), ("discrete_hypothesis", "pymc")]
+    ("name", "sampler"),
+    [("trajectory", "pymc"), ("regression", "nutpie"), ("discrete_hypothesis", "pymc")],
 )
 def test_nuts_agrees(name, sampler):
     result = pe.assert_agrees(example(name).build(), nuts_sampler=sampler, draws=2000)
@@ -33,7 +34,9 @@ def test_nuts_agrees(name, sampler):
 
 
 def test_a_struggling_sampler_is_inconclusive():
-    result = pe.validate(example("eight_schools").build(centred=True), nuts_sampler="nutpie", **QUIET)
+    result = pe.validate(
+        example("eight_schools").build(centred=True), nuts_sampler="nutpie", **QUIET
+    )
     assert result.verdict == "inconclusive"
     assert "sampler is in doubt" in result.explanation
 
@@ -49,7 +52,11 @@ def correlated():
 
 @pytest.mark.parametrize(
     ("spoil", "worst"),
-    [(lambda x: x + 0.25, "x[3]"), (lambda x: x * 1.25, "x[3]"), (lambda x: x[::-1], "x[3] - x[7]")],
+    [
+        (lambda x: x + 0.25, "x[3]"),
+        (lambda x: x * 1.25, "x[3]"),
+        (lambda x: x[::-1], "x[3] - x[7]"),
+    ],
 )
 def test_planted_faults_are_named(correlated, spoil, worst):
     tree = pe.sample(250, model=correlated, random_seed=5)
@@ -84,7 +91,9 @@ def page(tmp_path_factory):
         many = pm.Normal("many", top[0], pm.HalfNormal(NAMES[1]), shape=5000)
         pm.Normal(NAMES[2], many + top[np.arange(5000) % 4], 1, observed=1.5 * noise(5000))
     path = tmp_path_factory.mktemp("report") / "report.html"
-    pe.validate(model, idata=pe.sample(150, model=model, random_seed=1), random_seed=0).to_html(path)
+    pe.validate(model, idata=pe.sample(150, model=model, random_seed=1), random_seed=0).to_html(
+        path
+    )
     return path
 
 
@@ -109,8 +118,14 @@ def test_the_page_in_a_browser(page, tmp_path):
     (tmp_path / "page.html").write_text(page.read_text() + probe)
     flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync dump-dom"
     flags += " no-sandbox" * (os.geteuid() == 0)
-    command = ["chromium", *(f"--{flag}" for flag in flags.split()), f"--user-data-dir={tmp_path / 'profile'}"]
-    shown = subprocess.run([*command, (tmp_path / "page.html").as_uri()], capture_output=True, text=True, timeout=120)
+    command = [
+        "chromium",
+        *(f"--{flag}" for flag in flags.split()),
+        f"--user-data-dir={tmp_path / 'profile'}",
+    ]
+    shown = subprocess.run(
+        [*command, (tmp_path / "page.html").as_uri()], capture_output=True, text=True, timeout=120
+    )
     assert "<title>[1,5,true]</title>" in shown.stdout
 
 
@@ -121,7 +136,15 @@ def run(*arguments):
 def test_explain_and_solve(tmp_path):
     file = ROOT / "models" / "change_point.py"
     assert "DiscreteUniform prior is not Gaussian" in run("explain", file).stdout
-    result = run("solve", f"{file}:build", "--json", "--output", tmp_path / "d.nc", "--report", tmp_path / "r.html")
+    result = run(
+        "solve",
+        f"{file}:build",
+        "--json",
+        "--output",
+        tmp_path / "d.nc",
+        "--report",
+        tmp_path / "r.html",
+    )
     assert result.exit_code == 0
     assert json.loads(result.stdout)[0]["summary"][0]["variable"] == "change"
     assert xr.open_datatree(tmp_path / "d.nc")["posterior"]["sigma"].shape == (4, 1000)
@@ -133,9 +156,20 @@ def test_a_batch_goes_on_past_broken_files(tmp_path):
     (tmp_path / "b_empty.py").write_text("")
     (tmp_path / "c_syntax.py").write_text("def")
     shutil.copy(ROOT / "models" / "sensor_fusion.py", tmp_path)
-    result = run("validate", tmp_path, tmp_path / "missing.py", "--no-mcmc", "--json", "--output", tmp_path / "d.nc")
+    result = run(
+        "validate",
+        tmp_path,
+        tmp_path / "missing.py",
+        "--no-mcmc",
+        "--json",
+        "--output",
+        tmp_path / "d.nc",
+    )
     assert result.exit_code == 4
-    assert [r["status"] for r in json.loads(result.stdout)] == ["refused"] * 3 + ["agree", "refused"]
+    assert [r["status"] for r in json.loads(result.stdout)] == ["refused"] * 3 + [
+        "agree",
+        "refused",
+    ]
     assert "line 2 failed with ZeroDivisionError" in result.stderr
     assert "Traceback" not in result.output
     assert list(xr.open_datatree(tmp_path / "d.nc").children) == ["sensor_fusion"]
@@ -157,7 +191,10 @@ def test_an_interrupt_leaves_no_half_written_file(tmp_path, monkeypatch):
 
     monkeypatch.setattr(type(tmp_path), "write_text", interrupted)
     monkeypatch.setattr(report._View, "figures", lambda self: [])
-    assert run("solve", ROOT / "models" / "normal_mean.py", "--report", tmp_path / "r.html").exit_code == 130
+    assert (
+        run("solve", ROOT / "models" / "normal_mean.py", "--report", tmp_path / "r.html").exit_code
+        == 130
+    )
     assert not list(tmp_path.iterdir())
 
 

@@ -113,7 +113,9 @@ def run(
     if page:
         report.write(page, [o.section for o in outcomes.values() if o.section])
     if output:
-        _write_draws(output, {k: o.draws for k, o in outcomes.items() if o.draws is not None}, len(files) > 1)
+        _write_draws(
+            output, {k: o.draws for k, o in outcomes.items() if o.draws is not None}, len(files) > 1
+        )
     statuses = {outcome.status for outcome in outcomes.values()}
     return next((code for status, code in EXIT_CODES.items() if status in statuses), 0)
 

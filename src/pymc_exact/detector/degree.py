@@ -100,9 +100,7 @@ class Linearity:
         return degree
 
 
-def _allow(
-    limits: dict[Expr, tuple[int, str]], value: Value, degree: int, place: str
-) -> None:
+def _allow(limits: dict[Expr, tuple[int, str]], value: Value, degree: int, place: str) -> None:
     if isinstance(value, Expr) and degree < limits.get(value, (3,))[0]:
         limits[value] = degree, place
 

@@ -153,7 +153,9 @@ def _covariance_factor(tracer: Tracer, covariance: Variable) -> Value:
         mirrored = other.owner and getattr(other.owner.op, "is_matrix_transpose", False)
         if marked and mirrored and other.owner.inputs[0] is root:
             if not all(isinstance(v, Constant) for v in graph_inputs([root])):
-                return al.function("a Cholesky factor", _triangular, [tracer(root)], tracer(root).shape)
+                return al.function(
+                    "a Cholesky factor", _triangular, [tracer(root)], tracer(root).shape
+                )
     return _factor(tracer(covariance))
 
 
@@ -202,7 +204,9 @@ def partial(tracer: Tracer, whole: Density, rv: Variable, y: Array, kept: Array)
         _correlated(density, al.where(kept, parameters.mean, y), lower, y)
         density.add_constant(np.array(LOG_2PI / 2), (~kept).sum())
     else:
-        mean, scale = (ex.index(ex.broadcast(v, y.shape), kept) for v in (parameters.mean, parameters.scale))
+        mean, scale = (
+            ex.index(ex.broadcast(v, y.shape), kept) for v in (parameters.mean, parameters.scale)
+        )
         values = np.log(y[kept]) if parameters.logarithmic else y[kept]
         density.scores.append(Score(al.subtract(mean, values), scale))
         density.add_constant(values, -float(parameters.logarithmic))

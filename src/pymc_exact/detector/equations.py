@@ -49,7 +49,12 @@ class Share:
     def moved(self, coefficients: Array, indices: Array | None) -> "Share":
         """The same share, given the new place of each coefficient and each index."""
         rows = [
-            Rows(r.matrix, coefficients[r.coefficient], r.index if indices is None else indices[r.index], coefficients[r.weight])
+            Rows(
+                r.matrix,
+                coefficients[r.coefficient],
+                r.index if indices is None else indices[r.index],
+                coefficients[r.weight],
+            )
             for r in self.rows
         ]
         return Share(rows, coefficients[self.coefficients], self.counts, self.constant)
@@ -71,7 +76,9 @@ class Equations:
         self.reading, self.gaussian = reading, reading.proof.gaussian
         self.slots: dict[str, Array] = {}
         self.size, self.volume = 1, Share()
-        bases = {name: self._lay_out(reading.unknowns[name]) for name in reading.names(self.gaussian)}
+        bases = {
+            name: self._lay_out(reading.unknowns[name]) for name in reading.names(self.gaussian)
+        }
         self.affine = Affine(Table(), bases, self.gaussian)
         self.affine.may_substitute = substitute and all(
             h.support is None for h in reading.hyperparameters

@@ -193,9 +193,7 @@ def _flat(values: Sequence[Value], arrays: Sequence[Array]) -> Array:
     """A batch of each value, flattened and joined."""
     count = next(len(a) for v, a in zip(values, arrays, strict=True) if symbolic(v))
     rows = [
-        a.reshape(count, v.size)
-        if symbolic(v)
-        else np.broadcast_to(a.reshape(-1), (count, v.size))
+        a.reshape(count, v.size) if symbolic(v) else np.broadcast_to(a.reshape(-1), (count, v.size))
         for v, a in zip(values, arrays, strict=True)
     ]
     return rows[0] if len(rows) == 1 else np.concatenate(rows, axis=1)

@@ -181,7 +181,9 @@ class Form:
             width = atoms.shape[-1]
             if atoms.shape[-3] > 1 and width > 1 and atoms.size == inner * width:
                 if values.size <= atoms.size and values.shape[-2] == 1:
-                    column = Form((inner,), ((atoms.reshape(-1, width), values.reshape(-1, width)),))
+                    column = Form(
+                        (inner,), ((atoms.reshape(-1, width), values.reshape(-1, width)),)
+                    )
                     dense, codes = column.dense()
                     ones = [1] * (len(shape) - 2)
                     atoms = codes.reshape(*ones, 1, 1, -1)

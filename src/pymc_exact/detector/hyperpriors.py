@@ -61,7 +61,9 @@ def describe(tracer: Tracer, rv: Variable, transform: Any) -> Hyperparameter:
     restricted = transform is not None and transform.name != getattr(usual, "name", "")
     if plain is rv:
         # An interval that the user wrote can cut more than the usual one.
-        bounds = [getattr(getattr(t, "args_fn", None), "__code__", None) for t in (transform, usual)]
+        bounds = [
+            getattr(getattr(t, "args_fn", None), "__code__", None) for t in (transform, usual)
+        ]
         restricted |= transform is not None and bounds[0] is not bounds[1]
         transform = transform or usual
         if transform is transforms.circular:
@@ -104,7 +106,7 @@ class Space:
         """`priors` are the terms of the log density that involve θ alone and no data."""
         self.variables = variables
         self._prior = Program([al.total(term) for term in priors])
-        self._steps: list[tuple[Hyperparameter, slice, Program | None]] = []
+        self._parts: list[tuple[Hyperparameter, slice, Program | None]] = []
         discrete = [h for h in variables if h.support is not None]
         options = [h.support for h in discrete for _ in range(h.value.size)]
         self.states = np.array(list(itertools.product(*options)), np.int64)  # type: ignore[arg-type]
@@ -115,14 +117,17 @@ class Space:
         for h in variables:
             if h.support is not None:
                 place, column = slice(column, column + h.value.size), column + h.value.size
-                self._steps.append((h, place, None))
-                typical[h.name] = self.states[[len(self.states) // 2], place].reshape(1, *h.value.shape)
+                self._parts.append((h, place, None))
+                typical[h.name] = self.states[[len(self.states) // 2], place].reshape(
+                    1, *h.value.shape
+                )
                 continue
             place, axis = slice(axis, axis + h.axes), axis + h.axes
-            self._steps.append((h, place, _constrain(tracer, h)))
+            self._parts.append((h, place, _constrain(tracer, h)))
             self.logarithmic[place] = h.transform is not None and "zerosum" not in h.transform.name
             self.start[place] = _typical(tracer, h, typical)
-            typical[h.name] = self._natural(self._steps[-1], self.start[None], typical)[0]
+            typical[h.name] = self._natural(self._parts[-1], self.start[None], typical)[0]
+        self.steps = self._prior.nodes
         self.work = self._prior.work + 20 * len(self.names)
 
     def _natural(
@@ -136,7 +141,7 @@ class Space:
         """Each variable's natural values at some nodes, and the log Jacobian."""
         values: dict[str, Array] = {}
         jacobian = np.zeros(len(u))
-        for step in self._steps:
+        for step in self._parts:
             h, place, _ = step
             if h.support is not None:
                 values[h.name] = self.states[state, place].reshape(len(u), *h.value.shape)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import pytensor
+import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.replace import vectorize_graph
 
@@ -57,8 +58,7 @@ class _Loop:
             )
         outputs = [state.update for state in self.states] + self.extras
         history = [
-            [ex.index(state.start, k) for k in range(state.start.shape[0])]
-            for state in self.states
+            [ex.index(state.start, k) for k in range(state.start.shape[0])] for state in self.states
         ] + [[] for _ in self.extras]
         for step in range(self.steps):
             inputs = {var: _row(seq, step) for var, seq in self.sequences.items()}
@@ -69,9 +69,7 @@ class _Loop:
                 past.append(value)
         return [ex.stack(past) for past in history]
 
-    def at_once(
-        self, outputs: list[Variable], past: dict[Variable, Value]
-    ) -> list[Value]:
+    def at_once(self, outputs: list[Variable], past: dict[Variable, Value]) -> list[Value]:
         """Some inner outputs at every step, given each state input at every step."""
         timed = self.sequences | past
         batched = {v: v.type.clone(shape=(x.shape[0] if x.shape[0] == 1 else None, *v.type.shape))()
@@ -120,10 +118,13 @@ class _Loop:
             drives.append(ex.reshape(drive, (lags + steps, state.size)))
 
         slopes, places = [], []
-        scalars = [s.update.flatten()[i] for s in states for i in range(s.size)]
-        for row, scalar in enumerate(scalars):
+        units = [(s.update, e.reshape(s.shape)) for s in states for e in np.eye(s.size)]
+        for row, (update, unit) in enumerate(units):
             gradients = pytensor.grad(
-                scalar, [var for *_, var in inputs], disconnected_inputs="ignore"
+                None,
+                [var for *_, var in inputs],
+                known_grads={update: pt.constant(unit, dtype=update.dtype)},
+                disconnected_inputs="ignore",
             )
             values = self.at_once(gradients, zeros)
             for (k, tap, _), slope in zip(inputs, values, strict=True):
@@ -140,9 +141,7 @@ class _Loop:
         drive = ex.reshape(ex.concatenate(drives, 1), (-1, 1))
         path = ex.reshape(al.solve(ex.rearrange(banded, slopes), drive, "band"), (-1, width))
         return [
-            ex.reshape(
-                ex.index(path, np.s_[lags - s.start.shape[0] :, a:b]), (-1, *s.shape)
-            )
+            ex.reshape(ex.index(path, np.s_[lags - s.start.shape[0] :, a:b]), (-1, *s.shape))
             for s, a, b in zip(states, starts, starts[1:], strict=False)
         ]
 
@@ -166,9 +165,7 @@ def translate(tracer: "Tracer", node: Apply, args: list[Value]) -> list[Value]:
     steps, outer = int(args[0]), iter(args[1:])
     body = op.fgraph.unfreeze()
     inputs, outputs = iter(body.inputs), iter(body.outputs)
-    sequences = {
-        next(inputs): ex.index(next(outer), np.s_[:steps]) for _ in range(info.n_seqs)
-    }
+    sequences = {next(inputs): ex.index(next(outer), np.s_[:steps]) for _ in range(info.n_seqs)}
     states = []
     for taps in info.tap_array:
         start = ex.index(next(outer), np.s_[: -min(taps)])

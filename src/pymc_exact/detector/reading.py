@@ -167,8 +167,12 @@ class Reading:
         if declared == value.shape:
             return value
         static = self.snapshot.values[rv].type.shape
-        if any(n != m != 1 and s != 1 for n, m, s in zip(value.shape, declared, static, strict=True)):
-            raise ValueError(f"it has shape {declared}, but its observed values have shape {value.shape}")
+        if any(
+            n != m != 1 and s != 1 for n, m, s in zip(value.shape, declared, static, strict=True)
+        ):
+            raise ValueError(
+                f"it has shape {declared}, but its observed values have shape {value.shape}"
+            )
         stretched = ex.broadcast(value, np.broadcast_shapes(value.shape, declared))
         if stretched.size > value.size:
             warnings.warn(
@@ -202,12 +206,18 @@ class Reading:
                 transform = self.snapshot.transforms.get(unknown.rv)
                 if density.opaque:
                     proof.hold(unknown.bit, f"its {density.family} prior is not Gaussian", "")
-                elif transform is not None and not hyperpriors.is_zero_sum(transform, unknown.zero_sum):
+                elif transform is not None and not hyperpriors.is_zero_sum(
+                    transform, unknown.zero_sum
+                ):
                     why = f"its {transform.name} transform restricts its values"
                     proof.hold(unknown.bit, why, "")
                     with self._recording(unknown.name):
                         bounds = transform.forward(unknown.rv, *unknown.rv.owner.inputs)
-                        proof.hold(self.tracer(bounds).deps, "a bound", f"the transform of '{unknown.name}'")
+                        proof.hold(
+                            self.tracer(bounds).deps,
+                            "a bound",
+                            f"the transform of '{unknown.name}'",
+                        )
         proof.require_all([demand for density in self.densities for demand in density.demands()])
         return proof
 
@@ -223,7 +233,9 @@ class Reading:
         for name in self.names(~self.proof.gaussian):
             with self._recording(name):
                 rv = self.unknowns[name].rv
-                found.append(hyperpriors.describe(self.tracer, rv, self.snapshot.transforms.get(rv)))
+                found.append(
+                    hyperpriors.describe(self.tracer, rv, self.snapshot.transforms.get(rv))
+                )
         return found
 
     def _check_limits(self) -> None:
@@ -262,7 +274,9 @@ class Reading:
                 f"{quoted(names)} can take more than {limits.MAX_DISCRETE_STATES:,} "
                 "combinations of values, which is too many to enumerate."
             )
-            self.obstacles.append(Obstacle(names[0], cause, "Narrow the support, or use pm.sample."))
+            self.obstacles.append(
+                Obstacle(names[0], cause, "Narrow the support, or use pm.sample.")
+            )
         return None
 
     @cached_property
@@ -291,10 +305,16 @@ class Reading:
             else:
                 role = "observed" if density.role == "likelihood" else "potential"
                 linear = self.names(density.deps & self.proof.gaussian)
-                why = f"Gaussian in {quoted(linear, 4)}" if linear else "no Gaussian unknown enters it"
+                why = (
+                    f"Gaussian in {quoted(linear, 4)}"
+                    if linear
+                    else "no Gaussian unknown enters it"
+                )
             shape = getattr(self.tracer.known.get(var), "shape", None)
             name = density.family if density else "?"
-            roles.append(Role(var.name, name, shape, "obstacle" if var.name in blocked else role, why))
+            roles.append(
+                Role(var.name, name, shape, "obstacle" if var.name in blocked else role, why)
+            )
         return tuple(roles)
 
     def unnormalised(self) -> dict[str, str]:

@@ -76,8 +76,7 @@ def _never_zero(affine: "Affine", coefficient: int) -> bool:
         return kind != "masked" and all(_never_zero(affine, c) for c in operands)
     smooth = ("exp", "sqrt", "pow", "softplus", "sigmoid", "reciprocal", "abs")
     return all(
-        node.op not in ("where", "take", "opaque")
-        and (node.op != "map" or node.info in smooth)
+        node.op not in ("where", "take", "opaque") and (node.op != "map" or node.info in smooth)
         for node in ex.ancestry([left])
     )
 

@@ -15,10 +15,10 @@ from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.traversal import ancestors, toposort
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor import basic, elemwise, extra_ops, subtensor
-from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.math import Dot
 from pytensor.tensor.random.op import RandomVariable
+from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 
 from pymc_exact.detector import named_dims
 from pymc_exact.detector.snapshot import Snapshot
@@ -71,8 +71,18 @@ class Marks:
                 f"The observed values of '{rv.name}' are not in a pm.Data, so a batch cannot "
                 "supply them. Write observed=pm.Data(...)."
             )
-        operands = [(response, tuple(own[axes.index(k)] for k in range(len(own))), op.ndim_supp, [response.type.shape[axes.index(k)] for k in range(len(own))])]
-        operands += [(p, self._axes(p), n, p.type.shape) for p, n in zip(parameters, op.ndims_params, strict=True)]
+        operands = [
+            (
+                response,
+                tuple(own[axes.index(k)] for k in range(len(own))),
+                op.ndim_supp,
+                [response.type.shape[axes.index(k)] for k in range(len(own))],
+            )
+        ]
+        operands += [
+            (p, self._axes(p), n, p.type.shape)
+            for p, n in zip(parameters, op.ndims_params, strict=True)
+        ]
         self._batch(operands, "its covariance")
 
     def by_row(self) -> list[Variable]:
@@ -81,7 +91,9 @@ class Marks:
 
     def _containers(self, var: Variable) -> list[str]:
         used = set(ancestors([var], self.snapshot.free))
-        return [k for k, v in self.snapshot.data.items() if v in used and v.ndim and v not in self.marks]
+        return [
+            k for k, v in self.snapshot.data.items() if v in used and v.ndim and v not in self.marks
+        ]
 
     def _mixes(self, why: str) -> UnsupportedModelError:
         return UnsupportedModelError(
@@ -143,8 +155,14 @@ class Marks:
             return [mark or ()]
         if isinstance(op, OpFromGraph) or named_dims.is_named(op):
             named = named_dims.is_named(op)
-            inputs, outputs = named_dims.lowered(node) if named else (op.inner_inputs, op.inner_outputs)
-            given = {a: self.marks[b] for a, b in zip(inputs, node.inputs, strict=True) if b in self.marks}
+            inputs, outputs = (
+                named_dims.lowered(node) if named else (op.inner_inputs, op.inner_outputs)
+            )
+            given = {
+                a: self.marks[b]
+                for a, b in zip(inputs, node.inputs, strict=True)
+                if b in self.marks
+            }
             inner = Marks(self.snapshot, given)
             inner.name = self.name
             inner._follow(outputs)
@@ -200,14 +218,18 @@ class Marks:
     def _along(self, node: Apply) -> Axes:
         """A sum, running sum or join, which must leave the marked axes alone."""
         op, ndim = node.op, node.inputs[0].ndim
-        axes = range(ndim) if op.axis is None else [op.axis] if isinstance(op.axis, int) else op.axis
+        axes = (
+            range(ndim) if op.axis is None else [op.axis] if isinstance(op.axis, int) else op.axis
+        )
         kept = [k for k in range(ndim) if k not in axes and k - ndim not in axes]
         words = {"Sum": "a sum or mean", "CumOp": "a running sum", "Join": "a concatenation"}
         operands = []
         for var in node.inputs:
             order = kept + [k for k in range(ndim) if k not in kept]
             marks, lengths = self._axes(var), var.type.shape
-            operands.append((var, tuple(marks[k] for k in order), ndim - len(kept), [lengths[k] for k in order]))
+            operands.append(
+                (var, tuple(marks[k] for k in order), ndim - len(kept), [lengths[k] for k in order])
+            )
         result = self._batch(operands, words.get(type(op).__name__, str(op)))
         if isinstance(op, elemwise.CAReduce):
             return result
@@ -229,7 +251,11 @@ class Marks:
             elif mark == ROWS or entry.dtype == "bool" or (mark and not entry.ndim):
                 raise self._mixes(f"an index picks among {mark or ROWS}")
             else:
-                lookups.append(self._operand(entry) if hasattr(entry.type, "shape") else (entry, self._axes(entry), 0, ()))
+                lookups.append(
+                    self._operand(entry)
+                    if hasattr(entry.type, "shape")
+                    else (entry, self._axes(entry), 0, ())
+                )
                 places.append(axis)
         if not lookups:
             return tuple(kept)

@@ -17,9 +17,9 @@ from pytensor.graph.basic import Apply
 from pytensor.sparse import basic as sparse_basic
 from pytensor.sparse import math as sparse_math
 from pytensor.tensor import basic, elemwise, extra_ops, fft, subtensor
-from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
-from pytensor.tensor.reshape import JoinDims, SplitDims
 from pytensor.tensor import math as tensor_math
+from pytensor.tensor.reshape import JoinDims, SplitDims
+from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 
 from pymc_exact.detector import algebra as al
 from pymc_exact.detector import expr as ex

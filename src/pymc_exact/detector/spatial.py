@@ -1,12 +1,15 @@
 """The CAR density as sparse sums of squares over the edges of its graph."""
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
 import scipy.sparse
+from numpy.polynomial import Chebyshev
 from pytensor.graph.basic import Variable
 from pytensor.sparse.basic import DenseFromSparse
 from pytensor.tensor.elemwise import DimShuffle
+from scipy.special import expit
 
 from pymc_exact import workers
 from pymc_exact.detector import algebra as al
@@ -36,9 +39,7 @@ def adjacency(tracer: Tracer, var: Variable) -> scipy.sparse.csr_array | None:
     return None if matrix.min() < 0 else matrix
 
 
-def car(
-    adjacency: scipy.sparse.csr_array, alpha: Value, tau: Value, residual: Value
-) -> Quadratic:
+def car(adjacency: scipy.sparse.csr_array, alpha: Value, tau: Value, residual: Value) -> Quadratic:
     """With D - αW = ½(1 + α)(D - W) + ½(1 - α)(D + W), both sums of squares."""
     for value, holds, need in (
         (alpha, lambda a: np.abs(a) < 1, "-1 < alpha < 1"),
@@ -84,11 +85,22 @@ def _log_determinant(
     system = System([Rows(m, *atoms, np.array([k + 1])) for k, m in enumerate(sides)], size + 1)
     offset = size * np.log(2 * np.pi) - np.log(degree).sum()
 
+    def exact(y: Array) -> Array:
+        table = np.stack([np.ones(len(y)), expit(2 * y), expit(-2 * y)])
+        parts = [system.condition(table[:, at], 1e-4).log_mass for at in workers.pieces(len(y), 8)]
+        return offset - 2 * np.concatenate(parts)
+
+    # In y = atanh α it is analytic within π/2 of the real line, so that on a panel of
+    # width 2 this many Chebyshev points give it to rounding.
+    @functools.cache
+    def panel(k: int) -> Chebyshev:
+        return Chebyshev.interpolate(exact, 23, (2 * k - 1, 2 * k + 1))
+
     def sparse(alpha: Array) -> Array:
-        values, place = np.unique(alpha, return_inverse=True)
-        table = np.stack([np.ones(len(values)), (1 + values) / 2, (1 - values) / 2])
-        parts = [system.condition(table[:, at], np.inf) for at in workers.pieces(len(values), 8)]
-        found = offset - 2 * np.concatenate([part.log_mass for part in parts])
-        return np.where(np.abs(values) < 1, found, np.nan)[place].reshape(np.shape(alpha))
+        y = np.arctanh(alpha)
+        found, panels = np.full(np.shape(y), np.nan), np.round(y / 2)
+        for k in np.unique(panels[np.isfinite(y)]):
+            found[panels == k] = panel(int(k))(np.asarray(y)[panels == k])
+        return found
 
     return sparse

@@ -65,9 +65,7 @@ class Tracer:
                     known.setdefault(out, _widened(value))
         return known[root]
 
-    def inner(
-        self, inputs: Mapping[Variable, Value], outputs: Sequence[Variable]
-    ) -> list[Value]:
+    def inner(self, inputs: Mapping[Variable, Value], outputs: Sequence[Variable]) -> list[Value]:
         """Translate another graph, given the values of its inputs."""
         tracer = Tracer(self.shared)
         tracer.known.update(inputs)
@@ -147,8 +145,7 @@ class Tracer:
         single = core.make_node(*(kind() for kind in types))
         args = [ex.broadcast(arg, batch + arg.shape[depth:]) for arg in args]
         results = [
-            self._apply(single, [ex.index(arg, at) for arg in args])
-            for at in np.ndindex(batch)
+            self._apply(single, [ex.index(arg, at) for arg in args]) for at in np.ndindex(batch)
         ]
         columns = zip(*results, strict=True)
         return [ex.reshape(ex.stack(c), batch + c[0].shape) for c in columns]

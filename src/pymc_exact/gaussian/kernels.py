@@ -80,7 +80,9 @@ def _subtract_eight(context: Any, out: Any, i: Any, a: Any, p: Any, b: Any, q: A
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         vector = ir.VectorType(ir.DoubleType(), LANES).as_pointer()
         places = []
-        for kind, array, index in zip(signature.args[::2], arguments[::2], arguments[1::2], strict=True):
+        for kind, array, index in zip(
+            signature.args[::2], arguments[::2], arguments[1::2], strict=True
+        ):
             data = context.make_array(kind)(context, builder, array).data
             places.append(builder.gep(builder.bitcast(data, vector), [index]))
         kept, left, right = (builder.load(place, align=8) for place in places)
@@ -225,9 +227,7 @@ def backward(ptr: Array, row: Array, order: Array, values: Array, x: Array) -> N
 
 
 @Kernel
-def rotate(
-    ptr: Array, row: Array, tail: int, rows: tuple[Array, ...], values: Array
-) -> None:
+def rotate(ptr: Array, row: Array, tail: int, rows: tuple[Array, ...], values: Array) -> None:
     """Givens QR: rotate CSR rows, in order of first column, into R = Lᵀ. One lane."""
     order, start, column, data = rows
     lead = len(ptr) - 1

@@ -120,7 +120,9 @@ class Pattern:
             order = filled[np.argsort(first, kind="stable")]
             steps = len(filled) * (rows.nnz / len(filled) + self.tail) ** 2
             for one, out in zip(np.ascontiguousarray(data), values, strict=True):
-                kernels.rotate(steps, self.ptr, self.row, self.tail, (order, start, column, one), out)
+                kernels.rotate(
+                    steps, self.ptr, self.row, self.tail, (order, start, column, one), out
+                )
         return values
 
     def as_rows(self, values: Array) -> scipy.sparse.csr_array:

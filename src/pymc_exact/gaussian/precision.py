@@ -47,8 +47,7 @@ class Precision:
         cells = [len(rows) * len(rows.support[0]) for rows in self.direct]
         self.width = pattern.entries + len(pair) + sum(cells)
         dense = pattern.tail**3 / 3 + sum(
-            count * len(rows.support[0])
-            for count, rows in zip(cells, self.direct, strict=True)
+            count * len(rows.support[0]) for count, rows in zip(cells, self.direct, strict=True)
         )
         self.work = self.map.nnz + 3 * self.width + pattern.steps + dense / 20
 

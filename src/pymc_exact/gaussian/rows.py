@@ -128,9 +128,7 @@ class Rows(Linear):
             return self
         matrix, weight, atom = self.by_weight()
         shape = len(self), len(atom) + 1  # a pattern reserves index 0
-        matrix = scipy.sparse.csr_array(
-            (matrix.data, matrix.indices + 1, matrix.indptr), shape
-        )
+        matrix = scipy.sparse.csr_array((matrix.data, matrix.indices + 1, matrix.indptr), shape)
         links = (abs(matrix).T @ abs(matrix)).tocoo()
         pattern = Pattern.covering(shape[1], links.row, links.col)
         upper = pattern.as_rows(pattern.rotated(matrix, matrix.data[None])[0])

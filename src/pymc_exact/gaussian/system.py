@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
+import scipy.linalg
 import scipy.sparse
 
 from pymc_exact import workers
@@ -119,13 +120,14 @@ class System:
 
     def _householder(self, table: Array) -> tuple[Array, Array]:
         pattern, nodes = self.pattern, table.shape[1]
-        matrix, start = np.zeros((nodes, sum(map(len, self._short)), self.size)), 0
+        matrix, start = np.zeros((nodes, max(2, sum(map(len, self._short))), self.size)), 0
         for rows in self._short:
             columns = pattern.rank[rows.support[0]]
             matrix[:, start : start + len(rows), columns] = rows.scaled_at(table)
             start += len(rows)
-        # Heavy rows go first, so that they do not swamp the light ones.
-        order = np.argsort(-np.abs(matrix[:, :, :-1]).max(axis=2, initial=0), axis=1)
+        # Each reflection must pivot on its column's largest entry, or heavy rows swamp
+        # light ones. Gaussian elimination finds that order.
+        order = scipy.linalg.lu(matrix, p_indices=True, check_finite=False)[0].argsort(axis=1)
         upper = arrays.triangle(matrix[np.arange(nodes)[:, None], order])
         dense = upper[:, pattern.lead :, pattern.lead :].reshape(nodes, -1)
         values = np.concatenate([upper[:, pattern.columns, pattern.row], dense], axis=1)

@@ -7,6 +7,7 @@ a small inner system, and the rest of t keeps its prior.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import scipy.linalg
@@ -32,6 +33,10 @@ class _Class:
     basis: Array
     inner: slice
 
+    @cached_property
+    def squares(self) -> Array:
+        return np.square(self.basis)
+
 
 def system(parts: Sequence[Rows], size: int) -> System:
     """A `System`, in the space of the rows if that is much smaller."""
@@ -50,7 +55,9 @@ def system(parts: Sequence[Rows], size: int) -> System:
     index, plain_atom = rows.index[short.col], rows.coefficient[short.col] == 0
     alone = np.bincount(short.row, (index > 0) + 2.0 * ~plain_atom)[short.row] == 1
     in_wide = np.flatnonzero(wide.any(axis=0))
-    once = (np.bincount(index, minlength=size) == 1) & (np.bincount(rows.index[in_wide], minlength=size) == 1)
+    once = (np.bincount(index, minlength=size) == 1) & (
+        np.bincount(rows.index[in_wide], minlength=size) == 1
+    )
     own = np.flatnonzero(alone & (index > 0) & once[index])
     atom = np.zeros(size, int)
     atom[rows.index[in_wide]] = in_wide
@@ -75,19 +82,40 @@ def system(parts: Sequence[Rows], size: int) -> System:
         scale, shift = short.data[at], shifts[short.row[at]]
         design = wide[:, atom[index[at]]] / scale
         basis, upper = scipy.linalg.qr(design.T, mode="economic")
-        columns = np.column_stack([upper.T, -design @ shift])
+        left, values, right = np.linalg.svd(upper.T)
+        basis, columns = basis @ right.T, np.column_stack([left * values, -design @ shift])
         blocks.append((columns, np.full(count + 1, coefficients[k]), np.append(new, 0)))
-        inner.append(Rows(np.eye(count), np.zeros(count, int), new, weights[[k]]))
-        classes.append(_Class(index[at], scale[:, None], shift[:, None], weights[k], basis, slice(start, start + count)))
+        inner.append(
+            Rows(
+                scipy.sparse.eye_array(count, format="csr"), np.zeros(count, int), new, weights[[k]]
+            )
+        )
+        classes.append(
+            _Class(
+                index[at],
+                scale[:, None],
+                shift[:, None],
+                weights[k],
+                basis,
+                slice(start, start + count),
+            )
+        )
         start += count
     columns, coefficient, indices = (np.concatenate(b, axis=-1) for b in zip(*blocks, strict=True))
+    separable = len(classes) == 1 and len(set(weight[long])) == 1 and len(kept) < count
+    if separable:  # in the singular vectors, each row has one element of Vᵀt
+        columns = left.T @ columns
+        columns[:, -count - 1 : -1] = np.diag(values)
+        columns = scipy.sparse.csr_array(columns)
     inner.append(Rows(columns, coefficient, indices, weight[long]))
-    return _WideSystem(plain, System(inner, start), kept, classes)
+    return _WideSystem(plain, System(inner, start), kept, classes, separable)
 
 
 class _WideSystem(System):
-    def __init__(self, plain: System, inner: System, kept: Array, classes: list[_Class]) -> None:
-        self.inner, self.kept, self.classes = inner, kept, classes
+    def __init__(
+        self, plain: System, inner: System, kept: Array, classes: list[_Class], separable: bool
+    ) -> None:
+        self.inner, self.kept, self.classes, self.separable = inner, kept, classes, separable
         super().__init__(plain.parts, plain.size)
 
     @property
@@ -122,7 +150,8 @@ class _Wide(Conditional):
         self.system, self.inner = system, inner
         self.classes = list(zip(system.classes, precisions, strict=True))
         self.outside = sum(
-            np.subtract(*c.basis.shape) * (np.log(precision) - LOG_2PI) / 2 + np.log(np.abs(c.scale)).sum()
+            np.subtract(*c.basis.shape) * (np.log(precision) - LOG_2PI) / 2
+            + np.log(np.abs(c.scale)).sum()
             for c, precision in self.classes
         )
 
@@ -143,7 +172,11 @@ class _Wide(Conditional):
         x = np.empty((self.system.size, small.shape[1]))
         x[self.system.kept] = small[: len(self.system.kept)]
         for (c, _), rest in zip(self.classes, rests, strict=True):
-            t = c.basis @ small[c.inner] if rest is None else rest + c.basis @ (small[c.inner] - c.basis.T @ rest)
+            t = (
+                c.basis @ small[c.inner]
+                if rest is None
+                else rest + c.basis @ (small[c.inner] - c.basis.T @ rest)
+            )
             x[c.indices] = (t - shifted * c.shift) / c.scale
         return x
 
@@ -172,8 +205,30 @@ class _Wide(Conditional):
         ]
         return np.concatenate([self.inner.root(node, small), *rests])
 
+    def _variances(self) -> Array:
+        """When the elements of Vᵀt are independent given the few other unknowns."""
+        ((c, precision),), system, nodes = self.classes, self.system, len(self.loss)
+        every, count = np.arange(system.inner.size), len(system.kept) - 1
+        small, out = self.inner.covariances(every, every), np.zeros((system.size, nodes))
+        out[system.kept], shared = small[: count + 1], np.zeros((len(c.indices), nodes))
+        if count:
+            units = (np.outer(every == k + 1, np.ones(nodes)) for k in range(count))
+            cross = np.stack([self.inner.solve(unit).T for unit in units], axis=1)
+            loadings = arrays.solve_lower(
+                arrays.cholesky(cross[:, :, 1 : count + 1]), cross[:, :, c.inner]
+            )
+            for loading in loadings.transpose(1, 2, 0):
+                small[c.inner] -= loading**2
+                shared += np.square(c.basis @ loading)
+        out[c.indices] = (
+            c.squares @ (small[c.inner] - 1 / precision) + shared + 1 / precision
+        ) / c.scale**2
+        return out
+
     def covariances(self, i: Array, j: Array) -> Array:
         system, size = self.system, self.system.inner.size
+        if i is j and system.separable:
+            return self._variances()[i]
 
         def lifted(at: Array) -> Array:
             """Each unknown as a function of the inner ones, leaving out its rest."""

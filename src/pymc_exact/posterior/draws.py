@@ -52,7 +52,9 @@ def draw(
     if not all(isinstance(n, int | np.integer) and n > 0 for n in shape):
         raise ValueError(f"chains and draws must be positive integers, not {shape}")
     count, sizes = shape[0] * shape[1], {key: v.size for key, v in outputs.items()}
-    largest = [key[-1] if isinstance(key, tuple) else key for key in sorted(sizes, key=lambda k: -sizes[k])]
+    largest = [
+        key[-1] if isinstance(key, tuple) else key for key in sorted(sizes, key=lambda k: -sizes[k])
+    ]
     require_room(
         float(count) * sum(sizes.values()),
         f"{count:,} draws of {quoted(largest, 4)}",
@@ -69,7 +71,9 @@ def draw(
     pencil = None
     if names and theta:
         pencil = problem.system.pencil(problem.table(fit.nodes.values, 1))
-    batches = problem.batches(count, factored=pencil is None) if names else workers.pieces(count, 2**20)
+    batches = (
+        problem.batches(count, factored=pencil is None) if names else workers.pieces(count, 2**20)
+    )
     seeds = np.random.SeedSequence(rng.integers(2**63, size=2).tolist()).spawn(len(batches))
 
     def fill(k: int) -> None:
@@ -93,7 +97,11 @@ def draw(
 
 
 def _gaussian(
-    problem: Problem, pencil: Pencil | None, theta: dict[str, Array], count: int, rng: np.random.Generator
+    problem: Problem,
+    pencil: Pencil | None,
+    theta: dict[str, Array],
+    count: int,
+    rng: np.random.Generator,
 ) -> tuple[Array, Array]:
     """The table at some draws of θ, and a draw of x for each."""
     if pencil is not None:

@@ -132,9 +132,13 @@ class Estimator(Tabular):
         ends = np.cumsum([value.size for value in self._values.values()])
         arrays = {
             name: block.T.reshape(batch + value.shape)
-            for (name, value), block in zip(self._values.items(), np.split(flat, ends), strict=False)
+            for (name, value), block in zip(
+                self._values.items(), np.split(flat, ends), strict=False
+            )
         }
-        leading = {f"batch_{k}" if batch[1:] else "batch": np.arange(n) for k, n in enumerate(batch)}
+        leading = {
+            f"batch_{k}" if batch[1:] else "batch": np.arange(n) for k, n in enumerate(batch)
+        }
         return self._labels.dataset(arrays, leading)
 
     def _describe(self) -> tuple[str, pd.DataFrame, list[str]]:

@@ -19,9 +19,7 @@ from pymc_exact.posterior.fitting import Fit
 from pymc_exact.posterior.problem import Problem
 
 
-def extend(
-    fit: Fit, asked: Reading, data: Mapping[str, Any]
-) -> tuple[Problem, dict[str, Value]]:
+def extend(fit: Fit, asked: Reading, data: Mapping[str, Any]) -> tuple[Problem, dict[str, Value]]:
     """A problem that has all the fitted and the asked unknowns; the asked ones in it."""
     fitted = fit.problem.reading
     free = fitted.snapshot.free
@@ -63,9 +61,7 @@ def _union(fitted: Reading, asked: Reading, in_priors: set[Variable]) -> Reading
     return whole
 
 
-def _enlarged(
-    fit: Fit, whole: Reading, moved: dict[str, Any], touched: list[str]
-) -> Problem:
+def _enlarged(fit: Fit, whole: Reading, moved: dict[str, Any], touched: list[str]) -> Problem:
     """New priors with the old likelihood, provided that the old posterior is kept."""
     old, fitted = fit.problem, fit.problem.reading
     grown = sum(fitted.unknowns[name].bit for name in moved)

@@ -116,7 +116,9 @@ class _Points(Holdouts):
     def _groups(self) -> list[Group]:
         # One for each variable, so that a dense design is not padded to match another.
         return [
-            Group(self.fit, self.fit.problem, [Quantity("white", t.white), Quantity("base", t.base)])
+            Group(
+                self.fit, self.fit.problem, [Quantity("white", t.white), Quantity("base", t.base)]
+            )
             for t in self.terms
         ]
 
@@ -146,7 +148,13 @@ class _Groups(Holdouts):
         affine, size = self.group.affine, self.group.system.size
         matrix, atoms = forms.join([affine(term.white) for term in terms]).sparse()
         self.linear = linear = forms.linear(matrix, atoms)
-        self.base = Program([al.scatter(ex.concatenate([ex.reshape(t.base, [-1]) for t in terms]), codes, [self.count])])
+        self.base = Program(
+            [
+                al.scatter(
+                    ex.concatenate([ex.reshape(t.base, [-1]) for t in terms]), codes, [self.count]
+                )
+            ]
+        )
 
         entries = matrix.tocoo()
         random = linear.index[entries.col] > 0
@@ -155,7 +163,9 @@ class _Groups(Holdouts):
         column, widths = _ranks(owner, self.count)
         line, heights = _ranks(codes, self.count)
         # Groups of about the same size are padded with zeros and treated as one stack.
-        rounded = [np.ceil(4 * np.log2(np.maximum(n, 1)) / 3).astype(int) for n in (heights, widths)]
+        rounded = [
+            np.ceil(4 * np.log2(np.maximum(n, 1)) / 3).astype(int) for n in (heights, widths)
+        ]
         bucket = arrays.distinct_pairs(*rounded)[2]
         self.buckets, wanted, self.cells = [], [], 0
         for which in range(bucket.max(initial=-1) + 1):
@@ -173,7 +183,9 @@ class _Groups(Holdouts):
             where = place[codes[row[mine]]], line[row[mine]], column[pair[mine]]
             cells = np.ravel_multi_index(where, shape), value[mine], linear.coefficient[atom[mine]]
             self.buckets.append((members, shape, indices, rows, cells))
-            wanted.append([a.ravel() for a in np.broadcast_arrays(indices[:, :, None], indices[:, None])])
+            wanted.append(
+                [a.ravel() for a in np.broadcast_arrays(indices[:, :, None], indices[:, None])]
+            )
         if size > 150 and wanted:
             self.group.system = self.group.system.holding(*np.concatenate(wanted, axis=1))
 
@@ -197,7 +209,10 @@ class _Groups(Holdouts):
             base = self.base(values, nodes.count)[0]
             for members, shape, indices, rows, (cells, data, coefficient) in self.buckets:
                 design = np.stack(
-                    [np.bincount(cells, data * g[coefficient], np.prod(shape)) for g in nodes.table.T]
+                    [
+                        np.bincount(cells, data * g[coefficient], np.prod(shape))
+                        for g in nodes.table.T
+                    ]
                 )
                 white = design.reshape(-1, *shape) @ self._roots(nodes, indices)
                 both = np.concatenate([white, (means.T[:, rows] * (rows >= 0))[..., None]], axis=-1)
@@ -207,8 +222,12 @@ class _Groups(Holdouts):
                     lower = arrays.cholesky(np.eye(leverage.shape[-1]) + sign * leverage)
                     pivots = lower.diagonal(0, -2, -1)
                     pivots = np.where(pivots**2 > _UNINFORMED, pivots, np.nan)
-                    squares = np.square(arrays.solve_lower(lower, both[..., -1:])).sum(axis=(-2, -1))
-                    out[k, members, at] = (base[:, members] - sign * np.log(pivots).sum(-1) - squares / 2).T
+                    squares = np.square(arrays.solve_lower(lower, both[..., -1:])).sum(
+                        axis=(-2, -1)
+                    )
+                    out[k, members, at] = (
+                        base[:, members] - sign * np.log(pivots).sum(-1) - squares / 2
+                    ).T
 
         workers.run(fill, list(self.group.over(rule, self.cells)))
         return out[0], out[1]

@@ -53,7 +53,10 @@ class Labels:
             variables[name] = xr.Variable(extra + dims, array, fastpath=True)
         # A container may share its name with its own dimension.
         variables = {k: v for k, v in variables.items() if k not in coords}
-        indexes = {dim: xr.indexes.PandasIndex(pd.Index(c, tupleize_cols=False), dim) for dim, c in coords.items()}
+        indexes = {
+            dim: xr.indexes.PandasIndex(pd.Index(c, tupleize_cols=False), dim)
+            for dim, c in coords.items()
+        }
         listed = {dim: index.create_variables()[dim] for dim, index in indexes.items()}
         return xr.Dataset(variables, xr.Coordinates(listed, indexes), attrs)
 

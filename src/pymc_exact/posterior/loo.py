@@ -112,12 +112,12 @@ def _integrate(fit: Fit, units: Holdouts) -> tuple[Array, Array, Array]:
         left_out, within, doubt = _reweighted(fit.rule, units)
         return left_out, within, np.flatnonzero(doubt)
     settled = integrator.settled[0].level
-    family = [level for level in integrator.levels() if level.family == settled.family]
+    family = integrator.levels(settled.family)
     first = [level.size for level in family].index(settled.size) - (settled.family != "sobol")
     left_out, within = np.full((2, units.count), np.nan)
     todo = np.arange(units.count)
     for step, level in enumerate(family[first : first + (8 if settled.family == "sobol" else 4)]):
-        depth = settled.depth * (2 if step > 1 and level.family == "lattice" else 1)
+        depth = settled.depth * (2 if step > 1 and level.grows else 1)
         if (stage := integrator.stage(dataclasses.replace(level, depth=depth))) is None:
             break
         unsure = []

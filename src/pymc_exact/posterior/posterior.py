@@ -56,7 +56,7 @@ class Posterior(Distribution):
 
     @property
     def method(self) -> str:
-        """"closed-form" or "quadrature"."""
+        """ "closed-form" or "quadrature"."""
         return "quadrature" if self._fit.integrator else "closed-form"
 
     @property
@@ -141,7 +141,9 @@ class Posterior(Distribution):
     def log_evidence(self) -> float:
         """The log marginal likelihood, log p(y)."""
         if found := self._reading.unnormalised():
-            reasons = "; ".join(f"the prior of '{k}' is {why}" for k, why in list(found.items())[:8])
+            reasons = "; ".join(
+                f"the prior of '{k}' is {why}" for k, why in list(found.items())[:8]
+            )
             raise InvalidModelError(
                 f"The evidence is undefined, because {reasons}. Use proper, normalised "
                 "priors, or compare models with loo()."
@@ -182,7 +184,9 @@ class Posterior(Distribution):
         """Draws of the PyMC model's own free variables, whatever is reported."""
         outputs = {name: unknown.value for name, unknown in self._reading.unknowns.items()}
         with workers.job("Drawing"):
-            found = drawing.draw(self._fit, self._problem, outputs, (1, count), drawing.generator(seed))
+            found = drawing.draw(
+                self._fit, self._problem, outputs, (1, count), drawing.generator(seed)
+            )
         return self._labels.dataset(found, {"chain": [0], "draw": np.arange(count)})
 
     def _data(self) -> dict[str, dict[str, Any]]:

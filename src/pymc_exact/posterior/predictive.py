@@ -56,7 +56,11 @@ class Predictive(Distribution):
         self._uses = {name: self._inputs(var) for name, var in self._variables.items()}
         self._streamed = streamed
         changed = {snapshot.data[name] for name in data}
-        changed |= {reading.unknowns[k].rv for k, v in inputs.items() if v.op != "input" or v.shape != fit.problem.reading.unknowns[k].value.shape}
+        changed |= {
+            reading.unknowns[k].rv
+            for k, v in inputs.items()
+            if v.op != "input" or v.shape != fit.problem.reading.unknowns[k].value.shape
+        }
         self._require_effect(reading)
         affected = [k for k, used in self._uses.items() if used & changed or not changed]
         self._affected = affected or list(self._variables)
@@ -117,7 +121,12 @@ class Predictive(Distribution):
                 bad = [k for k in self._data if not np.isfinite(snapshot.value_of(k)).all()]
                 if bad:
                     raise InvalidModelError(f"There is NaN or infinity in {quoted(bad)}.")
-        program = Program([ex.padded(p, len(shape) + (bool(noise and noise.correlated) and p is parameters[1])) for p in parameters])
+        program = Program(
+            [
+                ex.padded(p, len(shape) + (bool(noise and noise.correlated) and p is parameters[1]))
+                for p in parameters
+            ]
+        )
 
         def sampler(values: dict[str, Array], count: int, rng: np.random.Generator) -> Array:
             given = program(values, count)
@@ -126,7 +135,9 @@ class Predictive(Distribution):
                 typed = [v.astype(int) if (v == np.round(v)).all() else v for v in given]
                 return op.rng_fn(rng, *typed, size=(count, *shape))
             shocks = rng.standard_normal((count, *shape))
-            shocks = (given[1] @ shocks[..., None])[..., 0] if noise.correlated else given[1] * shocks
+            shocks = (
+                (given[1] @ shocks[..., None])[..., 0] if noise.correlated else given[1] * shocks
+            )
             return np.exp(given[0] + shocks) if noise.logarithmic else given[0] + shocks
 
         self._samplers[rv.name] = sampler
@@ -137,7 +148,9 @@ class Predictive(Distribution):
         """Check a variable's containers, and declare the responses that it is built on."""
         snapshot, used = self._snapshot, self._uses[name]
         if stale := [k for k in self._streamed if snapshot.data[k] in used and k not in self._data]:
-            raise InvalidModelError(f"Predicting '{name}' also needs new values for {quoted(stale)}.")
+            raise InvalidModelError(
+                f"Predicting '{name}' also needs new values for {quoted(stale)}."
+            )
         extension.require_pointwise(name, used, snapshot, self._data)
         for rv in snapshot.observed:
             if rv in used:
@@ -177,7 +190,9 @@ class Predictive(Distribution):
         built_on = [rv.name for rv in self._snapshot.observed if rv in self._uses[name]]
         if built_on or (name in self._noises and noise is None):
             why = f"is built on the response {quoted(built_on)}" if built_on else "is not Gaussian"
-            raise UnsupportedModelError(f"'{name}' {why}, so it has no exact summary. Use sample().")
+            raise UnsupportedModelError(
+                f"'{name}' {why}, so it has no exact summary. Use sample()."
+            )
         if noise is None:
             return Quantity(name, value)
         variance = al.square(noise.scale)
@@ -195,7 +210,9 @@ class Predictive(Distribution):
     ) -> xr.DataTree:
         """Independent joint draws, in the group `predictions`."""
         responses = set(ancestors([self._snapshot.values[rv] for rv in self._snapshot.observed]))
-        stale = {v for k, v in self._snapshot.data.items() if v in responses and k not in self._data}
+        stale = {
+            v for k, v in self._snapshot.data.items() if v in responses and k not in self._data
+        }
         usual = [k for k in self._affected if k in self._default or not self._uses[k] & stale]
         with workers.job("Drawing"):
             outputs = {k: self._value(k) for k in chosen(var_names, usual, self._variables)}

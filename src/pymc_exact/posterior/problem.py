@@ -174,7 +174,13 @@ class Problem:
             self._repairing |= bool((height[spoilt] > self._highest - 5).any())
         # Without a correct digit a point counts as empty, unless it is plainly far down.
         # The fit is refused if the mass reaches such points.
-        return _usable(np.where((loss < 0.3) | (height < self._highest - 300) | (self._highest == -np.inf), height, np.nan))
+        return _usable(
+            np.where(
+                (loss < 0.3) | (height < self._highest - 300) | (self._highest == -np.inf),
+                height,
+                np.nan,
+            )
+        )
 
     def natural(self, u: Array, state: Array) -> Array:
         """The hyperparameters' scalars, (scalars, nodes)."""
@@ -184,12 +190,10 @@ class Problem:
     def target(self) -> Target:
         """The posterior of θ, for the integrator."""
         space = self.space
-        smooth = ("exp", "sqrt", "pow", "log", "abs", "sign", "reciprocal")
         steps = self.table.program.nodes
-        only_scales = bool(space.logarithmic.all()) and all(
-            node.size <= 32 or (node.op != "opaque" and (node.op != "map" or node.label in (*smooth, "clip")))
-            for node in steps
-        ) and not any(node.op == "map" and node.label in ("sin", "cos", "tan") for node in steps)
+        only_scales = space.logarithmic.all() and all(map(_is_tame, steps))
+        kinks = [node for node in space.steps + ([] if only_scales else steps) if _has_kink(node)]
+        continuous = sum(h.value.deps for h in space.variables if h.support is None)
         return Target(
             self.log_density,
             partial(self.log_density, quick=True),
@@ -200,7 +204,8 @@ class Problem:
             space.logarithmic,
             len(space.states),
             self.work,
-            only_scales,
+            bool(only_scales),
+            not any(node.deps & continuous for node in kinks),
         )
 
     def evidence(self) -> Evidence:
@@ -210,6 +215,26 @@ class Problem:
             source = Problem(self.reading, substitute=False)
         shares = {k: v for k, v in source.shares.items() if k not in self.reading.unknowns}
         return Evidence(source.table, shares)
+
+
+def _is_tame(node: ex.Expr) -> bool:
+    """Whether a step is of the kind that scales and covariance kernels are made of."""
+    if node.op not in ("map", "opaque"):
+        return True
+    tame = ("exp", "sqrt", "pow", "log", "abs", "sign", "reciprocal", "clip")
+    return node.label in tame or (
+        node.size <= 32 and node.label not in ("sin", "cos", "tan") and not _has_kink(node)
+    )
+
+
+def _has_kink(node: ex.Expr) -> bool:
+    """Whether a step may break smoothness. A switch to -inf only restates a support."""
+    if node.op == "where":
+        branches = node.args[1:]
+        endless = any(not ex.symbolic(b) and not np.isfinite(b).all() for b in branches)
+        return ex.symbolic(node.args[0]) and not endless
+    rough = ("abs", "maximum", "minimum", "clip", "floor", "ceil", "round", "mod", "max ", "min ")
+    return node.op in ("opaque", "take") or node.label.startswith(rough)
 
 
 def _usable(height: Array) -> Array:

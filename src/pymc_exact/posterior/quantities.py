@@ -83,7 +83,9 @@ class Group:
     def conditional(self, rule: Rule) -> tuple[Array, Array]:
         """Means and variances at each node, before any exponentiation."""
         what = f"The marginals of {quoted(self.places)} at {len(rule):,} nodes"
-        require_room(2.0 * self.size * len(rule), what, "Ask for fewer with var_names, or use sample().")
+        require_room(
+            2.0 * self.size * len(rule), what, "Ask for fewer with var_names, or use sample()."
+        )
         means, variances = np.empty((self.size, len(rule))), np.zeros((self.size, len(rule)))
 
         def fill(batch: tuple[slice, dict[str, Array], Array]) -> None:
@@ -91,13 +93,17 @@ class Group:
             if self.random:
                 nodes = self.nodes(values, allowed)
                 means[: self.split, at] = self.linear(nodes.table, nodes.conditional.mean())
-                variances[: self.split, at] = self.marginals.variances(nodes.conditional, nodes.table)
+                variances[: self.split, at] = self.marginals.variances(
+                    nodes.conditional, nodes.table
+                )
             results = iter(self.program(values, len(allowed)))
             for quantities, out in ((self.fixed, means), (self.noisy, variances)):
                 for quantity in quantities:
                     result = np.broadcast_to(next(results), (len(allowed), *quantity.value.shape))
                     cells = out[self.places[quantity.name], at]
-                    cells[...] = result.reshape(len(allowed), -1).T + (cells if out is variances else 0)
+                    cells[...] = result.reshape(len(allowed), -1).T + (
+                        cells if out is variances else 0
+                    )
 
         self.problem.run(fill, list(self.over(rule)))
         return means, variances
@@ -136,7 +142,9 @@ class Group:
         means, variances = self.conditional(rule)
         return Mixture(rule.weight, means, np.sqrt(variances.clip(0)))
 
-    def mixtures(self, name: str, smooth: bool = False, only: int | None = None) -> Iterator[tuple[Array | slice, Mixture]]:
+    def mixtures(
+        self, name: str, smooth: bool = False, only: int | None = None
+    ) -> Iterator[tuple[Array | slice, Mixture]]:
         """Marginals of some of a quantity's elements at a time, on the Gaussian scale.
 
         With `smooth`, a continuous quantity always gets a density, not point masses.
@@ -152,7 +160,9 @@ class Group:
             return
         lumpy = mixture.lumpy()
         if not lumpy.all():
-            yield (np.flatnonzero(~lumpy), mixture[~lumpy]) if lumpy.any() else (slice(None), mixture)
+            yield (
+                (np.flatnonzero(~lumpy), mixture[~lumpy]) if lumpy.any() else (slice(None), mixture)
+            )
         alone = quantity in self.fixed and quantity.noise is None
         if alone and integrator.settled[0].grids and lumpy.sum() <= _FEW:
             for element in np.flatnonzero(lumpy):

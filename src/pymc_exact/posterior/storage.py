@@ -31,7 +31,9 @@ VERSION = 1
 _PROBES = 6
 
 
-def _probe(problem: Problem, values: dict[str, Array], count: int, streamed: bool) -> dict[str, Array]:
+def _probe(
+    problem: Problem, values: dict[str, Array], count: int, streamed: bool
+) -> dict[str, Array]:
     """Numbers that differ between models, and do not depend on how one is solved."""
     nodes = problem.at(values, count, 1e-9)
     mean, equations = nodes.conditional.mean(), problem.equations
@@ -99,7 +101,11 @@ def save(fit: Fit, streamed: frozenset[str], path: PathLike) -> None:
             "header": json.dumps(header),
         },
     )
-    checked = {k: {"fletcher32": True} for k, v in arrays.items() if v.ndim and v.size and v.dtype.kind in "fi"}
+    checked = {
+        k: {"fletcher32": True}
+        for k, v in arrays.items()
+        if v.ndim and v.size and v.dtype.kind in "fi"
+    }
     with atomically(path) as scratch:
         dataset.to_netcdf(scratch, engine="h5netcdf", encoding=checked)
 
@@ -170,7 +176,10 @@ def load(path: PathLike, snapshot: Snapshot) -> tuple[Problem, float | None, fro
     for dim, saved in coords.items():
         own = snapshot.coords.get(dim, ())
         known = dict(zip(map(str, labels.index(dim, len(own)).to_numpy()), own, strict=True))
-        coords[dim] = [known.get(str(v), v if saved.dtype.kind in "Mm" else np.asarray(v).item()) for v in saved]
+        coords[dim] = [
+            known.get(str(v), v if saved.dtype.kind in "Mm" else np.asarray(v).item())
+            for v in saved
+        ]
     try:
         data = {name: arrays[f"data_{k}"] for k, name in enumerate(header["data"])}
         reading = Reading(snapshot.with_data(data, coords))
@@ -191,7 +200,10 @@ def load(path: PathLike, snapshot: Snapshot) -> tuple[Problem, float | None, fro
             raise mismatch("its likelihood depends on the hyperparameters in another way")
         indices = np.concatenate([[0], *(equations.slots[k].ravel() for k in header["slots"])])
         shares = enumerate(header["shares"].items())
-        return {name: _share(arrays, k, constant).moved(places, indices) for k, (name, constant) in shares}
+        return {
+            name: _share(arrays, k, constant).moved(places, indices)
+            for k, (name, constant) in shares
+        }
 
     problem = Problem(reading, carried if header["streamed"] else None)
     for name, now in _probe(problem, values, count, bool(header["streamed"])).items():

@@ -40,7 +40,9 @@ def merge(*summaries: Summary) -> Summary:
     for summary in summaries:
         for name, share in summary.evidence.on(table).items():
             shares.setdefault(name, []).append(share)
-        longer = {k: v for k, v in summary.example.items() if k not in example or not example[k].size}
+        longer = {
+            k: v for k, v in summary.example.items() if k not in example or not example[k].size
+        }
         example |= longer
     merged = {name: Share.joined(parts).compressed() for name, parts in shares.items()}
     return Summary(Evidence(table, merged), example)
@@ -55,13 +57,17 @@ def _row_axes(snapshot: Snapshot, names: Iterable[str]) -> dict[str, int]:
     for name in names:
         dims = snapshot.dims.get(name, ())
         axis = next((k for k, dim in enumerate(dims) if dim and dim in rows), 0)
-        by_group = dims[axis : axis + 1] and dims[axis] in own and snapshot.data[name] not in responses
+        by_group = (
+            dims[axis : axis + 1] and dims[axis] in own and snapshot.data[name] not in responses
+        )
         if snapshot.data[name].ndim and not by_group:
             axes[name] = axis
     return axes
 
 
-def _prove(snapshot: Snapshot, axes: dict[str, int], grown: set[str]) -> tuple[list[Variable], Marks]:
+def _prove(
+    snapshot: Snapshot, axes: dict[str, int], grown: set[str]
+) -> tuple[list[Variable], Marks]:
     """The observed variables that the batch touches, all proven to add up by rows."""
     marked: dict[Variable, Mark] = {}
     for var in (*snapshot.free, *snapshot.data.values()):
@@ -111,7 +117,10 @@ def compress(base: Reading, data: Any, grown: set[str] = set()) -> Summary:  # n
         values, old = snapshot.value_of(name), base.snapshot.value_of(name)
         if not np.isfinite(values.sum()) and not np.isfinite(values).all():
             raise InvalidModelError(f"The column '{name}' has NaN or infinity. Drop those rows.")
-        if np.delete(values.shape, axes[name]).tolist() != np.delete(old.shape, axes[name]).tolist():
+        if (
+            np.delete(values.shape, axes[name]).tolist()
+            != np.delete(old.shape, axes[name]).tolist()
+        ):
             raise InvalidModelError(
                 f"The column '{name}' has shape {values.shape}, which does not fit {old.shape}."
             )
@@ -119,7 +128,11 @@ def compress(base: Reading, data: Any, grown: set[str] = set()) -> Summary:  # n
     reading.read_like(base, [(rv, "likelihood") for rv in touched])
     equations = Equations(reading, substitute=False)
     shares = equations.shares(reading.densities)
-    by_row = {reading.tracer.known.get(var) for var in marks.by_row() if ex.symbolic(reading.tracer.known.get(var))}
+    by_row = {
+        reading.tracer.known.get(var)
+        for var in marks.by_row()
+        if ex.symbolic(reading.tracer.known.get(var))
+    }
     for source in equations.table.sources:
         if by_row.intersection(ex.ancestry([source])) or any(d.opaque for d in reading.densities):
             raise UnsupportedModelError(
@@ -127,8 +140,12 @@ def compress(base: Reading, data: Any, grown: set[str] = set()) -> Summary:  # n
                 f"each involves {quoted(reading.names(source.deps))} in its own nonlinear way. "
                 "Solve with all the rows at once."
             )
-    evidence = Evidence(equations.table, {rv.name: s.compressed() for rv, s in zip(touched, shares, strict=True)})
-    example = {k: snapshot.value_of(k).take(range(min(1, lengths[k])), axis) for k, axis in axes.items()}
+    evidence = Evidence(
+        equations.table, {rv.name: s.compressed() for rv, s in zip(touched, shares, strict=True)}
+    )
+    example = {
+        k: snapshot.value_of(k).take(range(min(1, lengths[k])), axis) for k, axis in axes.items()
+    }
     return Summary(evidence, example)
 
 
@@ -166,8 +183,17 @@ def update(
     places = growth.indices(old.equations, Equations(base, substitute=False), moved)
     before, table = old.evidence(), Table()
     observed = {rv.name for rv in whole.observed}
-    kept = {k: v for k, v in before.on(table, places).items() if k in batch.evidence.shares or (k in observed and streamed)}
-    example = {name: fitted.snapshot.value_of(name).take(range(min(1, fitted.snapshot.value_of(name).shape[axis])), axis) for name, axis in axes.items()}
+    kept = {
+        k: v
+        for k, v in before.on(table, places).items()
+        if k in batch.evidence.shares or (k in observed and streamed)
+    }
+    example = {
+        name: fitted.snapshot.value_of(name).take(
+            range(min(1, fitted.snapshot.value_of(name).shape[axis])), axis
+        )
+        for name, axis in axes.items()
+    }
     if moved:
         example = {}
     summary = merge(batch, Summary(Evidence(table, kept), example))
@@ -213,7 +239,9 @@ def _compress_numbered(
             bases[key] = base
         settings = {k: v for k, v in data.items() if k not in _row_axes(snapshot, data)}
         if settings:
-            _require_same_settings(bases[key], Reading(snapshot.with_data(settings)), list(settings))
+            _require_same_settings(
+                bases[key], Reading(snapshot.with_data(settings)), list(settings)
+            )
         return compress(bases[key], data)
 
 

@@ -2,15 +2,25 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 import scipy.ndimage
+from scipy.interpolate import make_interp_spline
 
 from pymc_exact.gaussian.arrays import Array
-from pymc_exact.quadrature.peaks import Peak, Stretch
+from pymc_exact.quadrature.peaks import Peak
 from pymc_exact.quadrature.target import Rule, log_sum
 
 _LARGEST_BOX = 2**24
+
+
+class Map(Protocol):
+    """Coordinates z in which a peak is close to standard normal."""
+
+    def __call__(self, z: Array) -> Array: ...
+
+    def log_jacobian(self, z: Array) -> Array: ...
 
 
 class TooLargeError(Exception):
@@ -29,9 +39,9 @@ def _resampled(values: Array, matrices: Sequence[Array]) -> Array:
 
 
 class Grid(ABC):
-    """A rule for one peak, on a product grid in the coordinates z of a `Stretch`."""
+    """A rule for one peak, on a product grid in the coordinates z of a `Map`."""
 
-    stretch: Stretch
+    stretch: Map
     rule: Rule
     bounds: list[tuple[float, float]]
     spacing: float
@@ -44,33 +54,37 @@ class Grid(ABC):
 class Hermite(Grid):
     """Gauss-Hermite: a few nodes an axis, for a density that is nearly Gaussian."""
 
-    def __init__(self, peak: Peak, stretch: Stretch, count: int) -> None:
-        self.stretch, size = stretch, peak.target.dimension
-        self.points, weights = np.polynomial.hermite_e.hermegauss(count)
-        z = mesh([self.points] * size).reshape(-1, size)
-        u = stretch(z)
-        excess = stretch.log_jacobian(z) + np.square(z).sum(axis=1) / 2
+    def __init__(self, peak: Peak, count: int) -> None:
+        """`count` is for a Gaussian axis. A skewed one gets more."""
+        self.stretch, skewed = peak.nearly_gaussian
+        rules = [np.polynomial.hermite_e.hermegauss(2 * count + 2 if s else count) for s in skewed]
+        self.points = [points for points, _ in rules]
+        z = mesh(self.points).reshape(-1, len(rules))
+        u = self.stretch(z)
+        excess = self.stretch.log_jacobian(z) + np.square(z).sum(axis=1) / 2
         self.excess = peak.by_state(u) + excess[:, None]
-        volume = mesh([np.log(weights)] * size).sum(axis=-1).reshape(-1, 1)
+        volume = mesh([np.log(weights) for _, weights in rules]).sum(axis=-1).reshape(-1, 1)
         self.rule = Rule.of_points(u, self.excess + volume, np.inf)
-        self.bounds, self.spacing = [(-5.6, 5.6)] * size, 0.5
+        self.bounds, self.spacing = [(-5.6, 5.6)] * len(rules), 0.5
 
     def density(self, axes: Sequence[Array], state: int | None) -> Array:
-        count = len(self.points)
         excess = log_sum(self.excess, 1) if state is None else self.excess[:, state]
-        inverse = np.linalg.inv(np.vander(self.points))
-        # The polynomial is trusted only a little beyond the nodes.
-        edge = self.points[-1] + 1
-        matrices = [np.vander(z.clip(-edge, edge), count) @ inverse for z in axes]
-        values = (excess - excess.max()).clip(-30).reshape([count] * len(axes))
+        # The interpolant is trusted only a little beyond the nodes.
+        matrices = [
+            make_interp_spline(at, np.eye(len(at)), min(len(at) - 1, 3))(
+                z.clip(at[0] - 1, at[-1] + 1)
+            )
+            for z, at in zip(axes, self.points, strict=True)
+        ]
+        values = (excess - np.median(excess)).clip(-15).reshape([len(at) for at in self.points])
         return np.exp(_resampled(values, matrices) - sum(np.ix_(*[z**2 / 2 for z in axes])))
 
 
 class Lattice(Grid):
     """The trapezoid rule, grown outwards for as long as there is mass."""
 
-    def __init__(self, peak: Peak, spacing: float, depth: float, most: int) -> None:
-        self.stretch, self.spacing, size = peak.stretch, spacing, peak.target.dimension
+    def __init__(self, peak: Peak, stretch: Map, spacing: float, depth: float, most: int) -> None:
+        self.stretch, self.spacing, size = stretch, spacing, peak.target.dimension
         half = int(5.6 / spacing)
         if (2 * half + 1) ** size > 2 * most:
             raise TooLargeError
@@ -139,7 +153,9 @@ def place(grid: Grid, state: int | None, uniforms: Array) -> Array:
     for axis in range(size):
         density = _sharpened(density, axis, 1 / 12)
     cumulative = density.cumsum()
-    cells = np.unravel_index(cumulative.searchsorted(uniforms[:, 0] * cumulative[-1]), density.shape)
+    cells = np.unravel_index(
+        cumulative.searchsorted(uniforms[:, 0] * cumulative[-1]), density.shape
+    )
     z = [
         axis[cell] + (axis[1] - axis[0]) * (shift - 0.5)
         for axis, cell, shift in zip(axes, cells, uniforms.T[1:], strict=True)

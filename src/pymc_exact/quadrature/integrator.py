@@ -1,5 +1,6 @@
 """A fixed sequence of ever finer rules, followed until an integral has settled."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,8 +12,9 @@ from pymc_exact.errors import AccuracyError, quoted
 from pymc_exact.gaussian.arrays import Array
 from pymc_exact.quadrature import grids
 from pymc_exact.quadrature.grids import Grid, Hermite, Lattice, TooLargeError
-from pymc_exact.quadrature.moments import Moments
+from pymc_exact.quadrature.moments import Endless, Moments
 from pymc_exact.quadrature.peaks import Peak, improper
+from pymc_exact.quadrature.ridges import Ridge
 from pymc_exact.quadrature.search import Mode, PriorRange
 from pymc_exact.quadrature.sobol import REPLICATES, Cloud
 from pymc_exact.quadrature.target import Rule, Target
@@ -21,6 +23,8 @@ type Quantities = Callable[[Rule], tuple[Array, Array]]
 """Conditional means and variances of some quantities at a rule's nodes."""
 
 GRID_AXES = 3
+_DEAR = 2e5  # nanoseconds a node, past which a lattice is slow
+_COARSEST = (0.5, 0.8, 1.1)
 DEPTHS = (15.0, 30.0, 60.0, 120.0)
 
 
@@ -37,12 +41,30 @@ class Level:
     size: float
     depth: float = DEPTHS[0]
 
+    @property
+    def grows(self) -> bool:
+        """Whether the rule follows the mass outwards, down to its depth."""
+        return self.family in ("lattice", "ridge")
+
 
 @dataclass(frozen=True)
 class Stage:
     level: Level
     rule: Rule
     grids: list[Grid]
+
+
+def _quickening(gaps: list[float]) -> bool:
+    """Whether the last few gaps fall as fast as they should for a resolved density."""
+    recent = gaps[-3:]
+    return all(b < a / 4 for a, b in itertools.pairwise(recent))
+
+
+def _promising(level: Level, gaps: list[float], tolerance: float) -> bool:
+    """Whether to go on with a family, when there is another to try."""
+    if level.grows:
+        return gaps[-1] < 2 * tolerance or (_quickening(gaps) and gaps[-1] < 500 * tolerance)
+    return gaps[-1] < 30 * tolerance / len(gaps) ** 2
 
 
 class Integrator:
@@ -59,18 +81,31 @@ class Integrator:
             if np.abs(distance).max() > 25:
                 raise improper(target, distance)
 
-    def levels(self) -> Iterator[Level]:
-        """From the cheapest rule that might do to the dearest that is allowed."""
-        target, size = self.target, self.target.dimension
+    def levels(self, family: str) -> list[Level]:
+        """The rules of one family, from coarse to fine."""
+        size, sizes = self.target.dimension, list[float]([0])
+        if family == "hermite":
+            sizes = [3, 4, 5, 6] if self.peaks[0].nearly_gaussian[1].any() else [3, 4, 6, 8]
+        elif family == "sobol":
+            sizes = [2**k for k in range(7, self._longest.bit_length())]
+        elif family != "states":
+            sizes = [_COARSEST[size - 1] * 0.72**k for k in range(24)]
+        return [Level(family, one) for one in sizes]
+
+    def _families(self) -> Iterator[tuple[str, bool]]:
+        """The families to try in turn, and whether to give up soon on each."""
+        target, size, alone = self.target, self.target.dimension, len(self.peaks) == 1
         if not size:
-            yield Level("states", 0)
-            return
-        if size <= GRID_AXES:
-            if len(self.peaks) == 1 and self.peaks[0].skew and target.states == 1:
-                yield from (Level("hermite", count) for count in (3, 4, 6, 8))
-            first = (0.5, 0.8, 1.1)[size - 1]
-            yield from (Level("lattice", first * 0.72**k) for k in range(20))
-        yield from (Level("sobol", 2**k) for k in range(7, self._longest.bit_length()))
+            yield "states", False
+        if 0 < size <= GRID_AXES:
+            if alone and target.states == 1 and target.smooth:
+                skewed = self.peaks[0].nearly_gaussian[1].sum()
+                if not skewed or (skewed < size and target.work > _DEAR):
+                    yield "hermite", True
+            if alone and target.logarithmic.sum() > 1:
+                yield from [("lattice", True), ("ridge", False)]
+            yield "lattice", False
+        yield "sobol", False
 
     @property
     def _longest(self) -> int:
@@ -79,6 +114,13 @@ class Integrator:
     @cached_property
     def _clouds(self) -> list[Cloud]:
         return [Cloud(peak) for peak in self.peaks]
+
+    @cached_property
+    def _ridge(self) -> Ridge:
+        spacing = _COARSEST[self.target.dimension - 1] * 0.72
+        if (rough := self.stage(Level("lattice", spacing))) is None:
+            raise TooLargeError
+        return Ridge(self.peaks[0], rough.rule)
 
     def stage(self, level: Level) -> Stage | None:
         """The nodes of a level, or None if they would be too many."""
@@ -95,12 +137,13 @@ class Integrator:
             rules = [cloud.rule(int(level.size)) for cloud in self._clouds]
             return Stage(level, Rule.joined(rules), [])
         if level.family == "hermite":
-            (peak,) = self.peaks
-            made.append(Hermite(peak, peak.skew, int(level.size)))  # type: ignore[arg-type]
+            made.append(Hermite(self.peaks[0], int(level.size)))
         else:
-            most = target.affordable(30, 20_000, 150_000)
+            most = target.affordable(30, 20_000, 300_000)
             try:
-                made += [Lattice(p, level.size, level.depth, most) for p in self.peaks]
+                for peak in self.peaks:
+                    stretch = self._ridge if level.family == "ridge" else peak.stretch
+                    made.append(Lattice(peak, stretch, level.size, level.depth, most))
             except TooLargeError:
                 return None
         return Stage(level, Rule.joined([grid.rule for grid in made]), made)
@@ -130,7 +173,11 @@ class Integrator:
         values = np.abs(target.natural(flat, state)).reshape(-1, 2 * size, 2)
         grows = (values[:, :, 1] > 20 * values[:, :, 0]).any(axis=0)
         probed = np.flatnonzero((slope > -0.02) | (grows & (slope > -2.5)))
-        heights = target.by_state(u[probed].reshape(-1, size)).reshape(len(probed), 2, -1) if len(probed) else np.zeros((0, 2, 1))
+        heights = (
+            target.by_state(u[probed].reshape(-1, size)).reshape(len(probed), 2, -1)
+            if len(probed)
+            else np.zeros((0, 2, 1))
+        )
         state = heights[:, 1].argmax(axis=1)
         heights = heights[np.arange(len(probed)), :, state] + volume[probed]
         for side in probed[np.diff(heights)[:, 0] > -0.04]:
@@ -139,7 +186,7 @@ class Integrator:
         u, heights, state = u[probed][kept], heights[kept], np.repeat(state[kept], 2)
         return Rule(u.reshape(-1, size), state, heights.ravel(), np.zeros(len(state), bool))
 
-    def _diverging(self, quantities: Quantities) -> tuple[Array, Array, Array] | None:
+    def _diverging(self, quantities: Quantities) -> Endless | None:
         """Whether each one's upper half, lower half, and square have no expectation."""
         if not len(far := self._far):
             return None
@@ -158,64 +205,74 @@ class Integrator:
 
     def expect(self, quantities: Quantities, names: str) -> tuple[Stage, Moments]:
         """Means and sds to the tolerance. Those that do not exist are inf or NaN."""
-        diverging = self._diverging(quantities)
-        previous: Moments | None = None
-        family, depth, errors = "", DEPTHS[0], list[float]()
-        skipped = set[str]()
-        for level in self.levels():
-            if level.family in skipped:
-                continue
-            if level.family != family:
-                family, previous, errors = level.family, None, []
-            found = self._deep_enough(level, depth, quantities, diverging)
-            if found is None:
-                skipped.add(family)
-                continue
-            stage, moments, (above, below, square) = found
-            depth = stage.level.depth
-            if family == "states":
-                return stage, moments
-            if family == "sobol":
-                of_mean, of_sd, of_total = moments.scatter()
-                enough = moments.rule.weight @ moments.rule.weight < 1 / 300
-            elif previous is None:
-                previous = moments
-                continue
-            else:
-                of_mean, of_sd, of_total = (2 * gap for gap in moments.gaps(previous))
-                enough, previous = True, moments
-            if square.any():
-                of_mean = np.where(square, of_mean * moments.unit / moments.spread(), of_mean)
-            gaps = [of_mean[~(above | below)], of_sd[~square], [of_total]]
-            errors.append(float(np.max(np.concatenate(gaps))))
-            # A lattice that settles slowly has a kink, and may agree with itself by luck.
-            moments.error = max(errors[-2:]) if family == "lattice" and errors[3:] else errors[-1]
-            if enough and moments.error <= self.tolerance:
-                moments.sd[square] = np.inf
-                moments.mean[above], moments.mean[below] = np.inf, -np.inf
-                moments.mean[above & below] = np.nan
-                return stage, moments
-            if family == "hermite" and errors[-1] > 60 * self.tolerance / len(errors) ** 2:
-                skipped.add(family)
-            if family == "sobol" and len(errors) > 5:
-                if min(errors[-3:]) * np.sqrt(level.size / self._longest) > 1.5 * self.tolerance:
-                    break  # the longest sequence would not do either
-        reached = f"only to {errors[-1]:.2g} sd" if errors else "by no rule"
+        diverging, best = self._diverging(quantities), np.inf
+        families = list(self._families())
+        if "settled" in vars(self) and self.settled[0].level.family == "ridge":
+            families.insert(0, ("ridge", False))
+        for family, impatient in dict.fromkeys(families):
+            for stage, moments in self._refine(family, impatient, quantities, diverging):
+                if moments.error <= self.tolerance:
+                    return stage, moments
+                best = min(best, moments.error)
+        reached = f"only to {best:.2g} sd" if best < np.inf else "by no rule"
         raise AccuracyError(
             f"The moments of {names} could be integrated over {quoted(self.target.names)} "
             f"{reached}, and the tolerance is {self.tolerance:g}. Use priors with lighter "
             "tails, fewer hyperparameters, a larger `tolerance`, or pm.sample."
         )
 
+    def _refine(
+        self, family: str, impatient: bool, quantities: Quantities, diverging: Endless | None
+    ) -> Iterator[tuple[Stage, Moments]]:
+        """Estimates with their errors, for as long as the family shows promise."""
+        previous: Moments | None = None
+        depth, gaps = DEPTHS[0], list[float]()
+        for level in self.levels(family):
+            if (found := self._deep_enough(level, depth, quantities, diverging)) is None:
+                return
+            stage, moments, endless = found
+            depth, earlier, previous = stage.level.depth, previous, moments
+            if family == "sobol":
+                gaps.append(moments.largest(moments.scatter(), endless))
+                crowded = moments.rule.weight @ moments.rule.weight < 1 / 300
+                moments.error = gaps[-1] if crowded else np.inf
+            elif earlier is not None:
+                gaps.append(moments.largest(moments.gaps(earlier), endless))
+                moments.error = self._error(level, gaps)
+            elif family != "states":
+                continue
+            if moments.error <= self.tolerance:
+                moments.mark(endless)
+            yield stage, moments
+            if family == "sobol":
+                reachable = min(gaps[-3:]) * np.sqrt(level.size / self._longest)
+                if gaps[5:] and reachable > 1.5 * self.tolerance:
+                    return
+            elif impatient and not _promising(level, gaps, self.tolerance):
+                return
+
+    def _error(self, level: Level, gaps: list[float]) -> float:
+        """The error of a grid, from how far it and its forerunners each moved."""
+        if not self.target.smooth:  # across a kink, two grids may agree by luck
+            return 2 * max(gaps[-2:]) if gaps[1:] else np.inf
+        if not level.grows:
+            return 2 * gaps[-1]
+        if not gaps[1:]:
+            return 4 * gaps[-1]
+        # A thin arm that the nodes keep missing shows as slow or erratic progress.
+        if _quickening(gaps):
+            return max(gaps[-1], gaps[-2] / 20)
+        return 2 * max(gaps[-2:])
+
     def _deep_enough(
         self,
         level: Level,
         depth: float,
         quantities: Quantities,
-        diverging: tuple[Array, Array, Array] | None,
-    ) -> tuple[Stage, Moments, tuple[Array, Array, Array]] | None:
+        diverging: Endless | None,
+    ) -> tuple[Stage, Moments, Endless] | None:
         """The level, reaching as far into the tails as these quantities need."""
-        for deeper in DEPTHS[DEPTHS.index(depth) :] if level.family == "lattice" else DEPTHS[:1]:
+        for deeper in DEPTHS[DEPTHS.index(depth) :] if level.grows else DEPTHS[:1]:
             if (stage := self.stage(Level(level.family, level.size, deeper))) is None:
                 return None
             moments = Moments(stage.rule, *quantities(stage.rule))
@@ -226,11 +283,13 @@ class Integrator:
                 endless, rim = first > 0.05, stage.rule.rim
                 gaps = moments.means[:, rim] - moments.means[:, [stage.rule.weight.argmax()]]
                 sds = np.sqrt(moments.variances[:, rim])
-                up, down = ((np.maximum(s * gaps, 0) + sds) @ stage.rule.weight[rim] for s in (1, -1))
+                up, down = (
+                    (np.maximum(s * gaps, 0) + sds) @ stage.rule.weight[rim] for s in (1, -1)
+                )
                 above = above | (endless & (up > 1e-3 * down))
                 below = below | (endless & (down > 1e-3 * up))
             shares = np.where(square, np.where(above | below, 0, first), second)
-            if level.family != "lattice" or not (shares > self.tolerance / 5).any():
+            if not level.grows or not (shares > self.tolerance / 5).any():
                 return stage, moments, (above, below, square)
         return None
 
@@ -248,11 +307,12 @@ class Integrator:
     def detailed(self) -> Stage:
         """A finer stage if one is cheap, since a density needs more nodes than a moment."""
         stage, size = self.settled[0], self.target.dimension
-        spacing = stage.level.size if stage.level.family == "lattice" else 0.9
+        family = stage.level.family if stage.level.grows else "lattice"
+        spacing = stage.level.size if stage.level.grows else 0.9
         spacing *= (0.35, 0.6, 1)[size - 1]
         if size == GRID_AXES or (12 / spacing) ** size > self.target.affordable(0.03, 0, 10**5):
             return stage
-        return self.stage(Level("lattice", spacing)) or stage
+        return self.stage(Level(family, spacing)) or stage
 
     def parts(self, stage: Stage) -> Iterator[tuple[Grid, int | None, int, float]]:
         """Each grid and state with mass: the grid, its key and number, and the mass."""

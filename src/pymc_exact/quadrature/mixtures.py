@@ -71,7 +71,9 @@ class Mixture:
         if not 0 < level < 1:
             return high if level else low
         centre = self.means @ self.weight
-        spread = np.hypot(self.sds @ self.weight, np.abs(self.means - centre[:, None]) @ self.weight * 1.25)
+        spread = np.hypot(
+            self.sds @ self.weight, np.abs(self.means - centre[:, None]) @ self.weight * 1.25
+        )
         x = np.clip(centre + score * spread, low, high)
         rows = np.flatnonzero(high > low)
         for _ in range(200):

@@ -9,6 +9,10 @@ from pymc_exact.gaussian.arrays import EPS, Array
 from pymc_exact.quadrature.sobol import REPLICATES
 from pymc_exact.quadrature.target import Rule
 
+type Gaps = tuple[Array, Array, float]
+type Endless = tuple[Array, Array, Array]
+"""Whether each quantity's upper half, lower half and square have no expectation."""
+
 
 @dataclass
 class Moments:
@@ -38,12 +42,16 @@ class Moments:
         """The sd, or for a quantity that is nearly constant, its rounding level."""
         return np.maximum(self.sd, 1e6 * EPS * np.abs(self.mean) + 1e-300)
 
-    def gaps(self, other: "Moments") -> tuple[Array, Array, float]:
+    def gaps(self, other: "Moments") -> Gaps:
         """How far the means and sds, in sds, and the log integral are from another's."""
         total = abs(self.rule.log_total - other.rule.log_total)
-        return np.abs(self.mean - other.mean) / self.unit, np.abs(self.sd - other.sd) / self.unit, total
+        return (
+            np.abs(self.mean - other.mean) / self.unit,
+            np.abs(self.sd - other.sd) / self.unit,
+            total,
+        )
 
-    def scatter(self) -> tuple[Array, Array, float]:
+    def scatter(self) -> Gaps:
         """As `gaps`, as three standard errors between a randomised rule's replicates."""
         copies = np.equal.outer(self.rule.replicate, np.arange(REPLICATES))
         weights = copies * self.rule.weight[:, None] * REPLICATES
@@ -68,6 +76,16 @@ class Moments:
         first[heavy] = sizes @ (weight * rim) / (sizes @ weight)
         return first, second
 
-    def spread(self) -> Array:
-        """A measure of each quantity's width that exists even if its sd does not."""
-        return (np.abs(self.means - self.mean[:, None]) + np.sqrt(self.variances)) @ self.rule.weight
+    def largest(self, gaps: Gaps, endless: Endless) -> float:
+        """The largest gap among the moments that exist."""
+        (of_mean, of_sd, of_total), (above, below, square) = gaps, endless
+        if square.any():  # measure those means by a width that exists
+            widths = np.abs(self.means - self.mean[:, None]) + np.sqrt(self.variances)
+            of_mean = np.where(square, of_mean * self.unit / (widths @ self.rule.weight), of_mean)
+        return float(np.concatenate([of_mean[~(above | below)], of_sd[~square], [of_total]]).max())
+
+    def mark(self, endless: Endless) -> None:
+        """Replace the moments that do not exist."""
+        above, below, square = endless
+        self.sd[square] = np.inf
+        self.mean[above], self.mean[below], self.mean[above & below] = np.inf, -np.inf, np.nan

@@ -117,16 +117,19 @@ class Peak:
         return np.reshape(steps, (-1, 2, len(z)))
 
     @cached_property
-    def skew(self) -> Stretch | None:
-        """A map that removes each axis's skew, if that leaves it close to Gaussian."""
+    def nearly_gaussian(self) -> tuple[Stretch, Array]:
+        """A map that removes each axis's slight skew, and the axes where it is not slight."""
         reach = self.reach(np.array([3.0, 5.5]))
         rate = np.log(reach[:, 0, 0] / reach[:, 1, 0]) / 3 + 1e-9
         scale = reach[:, 0, 0] / (2 * _ramp(rate, np.array(3.0)))
         far = 2 * scale * np.abs(_ramp(rate, np.array([[5.5], [-5.5]])))
-        misfit = np.abs(np.log(reach[:, :, 1] / far.T)).max()
-        if not (np.abs(rate).max() < 0.15 and misfit < 0.08):
-            return None
-        return Stretch(self.mode.centre, self.mode.root * scale, rate, -rate)
+        misfit = np.abs(np.log(reach[:, :, 1] / far.T)).max(axis=1)
+        skewed = ~((np.abs(rate) < 0.15) & (misfit < 0.08))
+        parts = self.mode.root * scale, rate, -rate
+        if skewed.any():
+            others = self.stretch.root, self.stretch.up, self.stretch.down
+            parts = map(np.where, [skewed] * 3, others, parts)  # type: ignore[assignment]
+        return Stretch(self.mode.centre, *parts), skewed
 
     @cached_property
     def stretch(self) -> Stretch:

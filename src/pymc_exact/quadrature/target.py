@@ -30,6 +30,8 @@ class Target:
     work: float
     """Roughly the nanoseconds that one node takes."""
     only_scales: bool
+    """Whether θ only rescales things, so that there can be few modes and no narrow ones."""
+    smooth: bool
 
     @property
     def dimension(self) -> int:
@@ -42,7 +44,9 @@ class Target:
     def by_state(self, u: Array, quick: bool = False) -> Array:
         """The log density in every state, (points, states)."""
         states = np.tile(np.arange(self.states), len(u))
-        values = (self.quick if quick else self.log_density)(np.repeat(u, self.states, axis=0), states)
+        values = (self.quick if quick else self.log_density)(
+            np.repeat(u, self.states, axis=0), states
+        )
         return values.reshape(len(u), self.states)
 
     def __call__(self, u: Array, quick: bool = False) -> Array:

@@ -48,7 +48,11 @@ def validate(
         raise TypeError(f"No sampler is run, so {quoted(sample_kwargs)} would have no effect")
     plain, seconds = pymc_model(model), {}
     progressbar = bool(sample_kwargs.get("progressbar", True))
-    seed = random_seed if isinstance(random_seed, int) else int(draws.generator(random_seed).integers(2**30))
+    seed = (
+        random_seed
+        if isinstance(random_seed, int)
+        else int(draws.generator(random_seed).integers(2**30))
+    )
     if posterior is None:
         start = time.perf_counter()
         posterior = solve(plain if model is None else model, progressbar=progressbar)

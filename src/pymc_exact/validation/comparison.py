@@ -103,7 +103,9 @@ def compare(posterior: Posterior, idata: Any, seed: int) -> Comparison:
     exact = posterior.mean()
     names = list(map(str, exact))
     if missing := [name for name in names if name not in sampled]:
-        raise InvalidModelError(f"idata has no draws of {quoted(missing)}. Keep every free variable.")
+        raise InvalidModelError(
+            f"idata has no draws of {quoted(missing)}. Keep every free variable."
+        )
     sampled = _aligned(sampled, exact)
     draws = flatten(sampled, names, ("chain", "draw"))
     if not np.isfinite(draws).all() or draws.shape[2] < 4:
@@ -122,7 +124,9 @@ def compare(posterior: Posterior, idata: Any, seed: int) -> Comparison:
     # ArviZ's errors shrink when a chain misses a tail, so the exact ones are a floor.
     kurtosis = np.maximum(stats.kurtosis(reference, axis=(1, 2), fisher=False), 2)
     mean_error = np.maximum(sampled_sd, sd) / np.sqrt(ess_mean)
-    sd_error = np.fmax(array_stats.mcse(draws, method="sd") / sampled_sd, np.sqrt((kurtosis - 1) / (4 * ess_sd)))
+    sd_error = np.fmax(
+        array_stats.mcse(draws, method="sd") / sampled_sd, np.sqrt((kurtosis - 1) / (4 * ess_sd))
+    )
     z_mean = (sampled_mean - mean) / np.hypot(mean_error, slack * sd)
     z_sd = np.log(sampled_sd / sd) / np.hypot(sd_error, slack)
     tails = [
@@ -140,7 +144,9 @@ def compare(posterior: Posterior, idata: Any, seed: int) -> Comparison:
             "exact_sd": sd,
             "sampled_sd": sampled_sd,
             "z_sd": np.where(light & ~discrete & (kurtosis < 30), z_sd, np.nan),
-            "z_tail": np.where(varies & ~discrete, np.where(np.abs(tails[0]) > np.abs(tails[1]), *tails), np.nan),
+            "z_tail": np.where(
+                varies & ~discrete, np.where(np.abs(tails[0]) > np.abs(tails[1]), *tails), np.nan
+            ),
             "ess_bulk": np.where(varies, _ess(draws, "bulk"), draws[0].size),
             "r_hat": np.where(varies, r_hat, np.nan),
         },

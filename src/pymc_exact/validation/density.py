@@ -72,7 +72,9 @@ def check_density(model: Any, fit: Fit, rng: np.random.Generator) -> DensityChec
         mean = conditional.mean()
         for distance in _DISTANCES:
             # For a step d = Σv, the posterior density falls by v·d / 2.
-            spread = np.abs(conditional.draw(rng, 1) - mean) + np.abs(conditional.draw(rng, 1) - mean)
+            spread = np.abs(conditional.draw(rng, 1) - mean) + np.abs(
+                conditional.draw(rng, 1) - mean
+            )
             push = np.nan_to_num(rng.standard_normal(mean.shape) / spread, posinf=0, neginf=0)
             step = conditional.solve(push)
             fall = distance**2 * (equations.size - 1) / 2

@@ -79,7 +79,12 @@ def densities(
                 shares *= height.max() / max(shares.max(), 1e-300) / 2
             axis.stairs(shares, edges, fill=True, color=colour, alpha=0.35, label=name)
         axis.plot(x, height, "o" if discrete else "-", color=EXACT, ms=3, label="exact posterior")
-    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper right", ncols=2, frameon=False)
+    figure.legend(
+        *figure.axes[0].get_legend_handles_labels(),
+        loc="outside upper right",
+        ncols=2,
+        frameon=False,
+    )
     return figure
 
 

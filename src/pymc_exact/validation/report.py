@@ -94,7 +94,11 @@ class _View:
         curves = {}
         for k, (label, draws) in zip(self.plotted, self._pick(exact).items(), strict=False):
             discrete = exact[self.owners[k]].dtype.kind != "f"
-            x = np.unique(draws) if discrete else np.linspace(*np.quantile(draws, [0.001, 0.997]), 90)
+            x = (
+                np.unique(draws)
+                if discrete
+                else np.linspace(*np.quantile(draws, [0.001, 0.997]), 90)
+            )
             curves[label] = x, self.posterior.pdf(label, x), discrete
         return curves
 
@@ -108,7 +112,9 @@ class _View:
         if self.comparison:
             draws = self.comparison.draws
             sampled = sources["sampled"] = {self.table.index[k]: draws[k] for k in self.plotted}
-        picture = figures.png(lambda: figures.densities(curves, sampled, "sampled", figures.SAMPLED))
+        picture = figures.png(
+            lambda: figures.densities(curves, sampled, "sampled", figures.SAMPLED)
+        )
         yield "Marginal densities", picture, ""
         yield "Intervals", figures.png(lambda: figures.forest(sources)), ""
         if sampled:
@@ -125,26 +131,42 @@ class _View:
         try:
             drawn = pm.draw(stored, 400, random_seed=self.section.seed, **_PYTHON_MODE)
         except (NotImplementedError, ValueError) as error:
-            return None, f"Not drawn, because PyMC cannot draw from this prior: {str(error).splitlines()[0]}"
+            return (
+                None,
+                f"Not drawn, because PyMC cannot draw from this prior: {str(error).splitlines()[0]}",
+            )
         flat = {k: v.reshape(400, -1) for k, v in zip(self._names, drawn, strict=True)}
-        prior = {self.table.index[k]: flat[self.owners[k]][:, self.offsets[k]] for k in self.plotted}
+        prior = {
+            self.table.index[k]: flat[self.owners[k]][:, self.offsets[k]] for k in self.plotted
+        }
         prior = {label: draws for label, draws in prior.items() if np.isfinite(draws).all()}
-        picture = figures.png(lambda: figures.densities(curves, prior, "prior", figures.PRIOR, True))
+        picture = figures.png(
+            lambda: figures.densities(curves, prior, "prior", figures.PRIOR, True)
+        )
         return picture, "The prior's height is rescaled, so that both are visible."
 
     def _predictive(self) -> tuple[str | None, str]:
         model = self.section.model
         names = [rv.name for rv in model.observed_RVs[:3]]
         free = self.posterior._free_draws(40, self.section.seed)
-        observed = {k: v for k, v in self.posterior._data()["observed_data"].items() if k in names and v.size}
+        observed = {
+            k: v
+            for k, v in self.posterior._data()["observed_data"].items()
+            if k in names and v.size
+        }
         if not observed:
             return None, "Not drawn: there are no observed values."
         tree = pm.sample_posterior_predictive(
             free, model, var_names=list(observed), random_seed=self.section.seed,
             progressbar=False, compile_kwargs=_PYTHON_MODE,
         )["posterior_predictive"]  # fmt: skip
-        some = {k: np.linspace(0, v.size - 1, min(v.size, 2000)).astype(int) for k, v in observed.items()}
-        replicates = {k: tree[k].to_numpy().reshape(40, -1)[:, at].astype(float) for k, at in some.items()}
+        some = {
+            k: np.linspace(0, v.size - 1, min(v.size, 2000)).astype(int)
+            for k, v in observed.items()
+        }
+        replicates = {
+            k: tree[k].to_numpy().reshape(40, -1)[:, at].astype(float) for k, at in some.items()
+        }
         data = {k: observed[k].ravel()[at].astype(float) for k, at in some.items()}
         caption = "The data's cumulative distribution (dark) among 40 replicates."
         return figures.png(lambda: figures.predictive(replicates, data)), caption

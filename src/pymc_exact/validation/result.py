@@ -40,7 +40,7 @@ class Validation(Tabular):
 
     @property
     def verdict(self) -> str:
-        """"agree", "disagree", or "inconclusive" if the sampler's own diagnostics fail."""
+        """ "agree", "disagree", or "inconclusive" if the sampler's own diagnostics fail."""
         if not self.density.passed:
             return "disagree"
         if self.comparison and self.comparison.failures:
@@ -74,8 +74,10 @@ class Validation(Tabular):
                 "draws, a higher target_accept, or a non-centred model."
             )
         if self.worst:
-            rest = "" if self.posterior.method == "closed-form" else (
-                " To test the integration as well, solve with a smaller tolerance."
+            rest = (
+                ""
+                if self.posterior.method == "closed-form"
+                else (" To test the integration as well, solve with a smaller tolerance.")
             )
             return (
                 f"The draws differ by up to {comparison.scores.max():.1f} standard errors, and "
@@ -127,7 +129,11 @@ class Validation(Tabular):
         times = ", ".join(f"{name} {value:.3g} s" for name, value in self.seconds.items())
         title = f"Verdict: {self.verdict} ({self.posterior.method}{against})"
         table = self.table.round({"z_mean": 1, "z_sd": 1, "z_tail": 1, "ess_bulk": 0, "r_hat": 3})
-        return title, table, [self.explanation, str(self.density), *[f"Time: {times}."][: len(times)]]
+        return (
+            title,
+            table,
+            [self.explanation, str(self.density), *[f"Time: {times}."][: len(times)]],
+        )
 
 
 def as_json(value: Any) -> Any:
