@@ -116,7 +116,8 @@ def test_the_page_in_a_browser(page, tmp_path):
         "document.body.innerText.includes('alert(1)')])</script>"
     )
     (tmp_path / "page.html").write_text(page.read_text() + probe)
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync dump-dom"
+    flags = "headless dump-dom no-first-run disable-gpu disable-quic disable-sync"
+    flags += " disable-background-networking disable-component-update"
     flags += " no-sandbox" * (os.geteuid() == 0)
     command = [
         "chromium",
@@ -200,5 +201,6 @@ def test_an_interrupt_leaves_no_half_written_file(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("flag", ["--help", "--version"])
 def test_help_does_not_import_pymc(flag):
-    script = f"import sys, pymc_exact_cli as c; c.main(['{flag}'], standalone_mode=False); sys.exit('pymc' in sys.modules)"
+    script = f"import sys, pymc_exact_cli as c; c.main(['{flag}'], standalone_mode=False)"
+    script += "; sys.exit('pymc' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == 0

@@ -10,8 +10,6 @@
 1.5
 """
 
-import importlib.metadata
-
 from pymc_exact.detector.structure import Structure
 from pymc_exact.errors import (
     AccuracyError,
@@ -26,8 +24,7 @@ from pymc_exact.posterior.posterior import Posterior
 from pymc_exact.posterior.predictive import Predictive
 from pymc_exact.validation.api import assert_agrees, validate
 from pymc_exact.validation.result import Validation
-
-__version__ = importlib.metadata.version("pymc-exact")
+from pymc_exact.version import __version__
 
 __all__ = [
     "AccuracyError",
@@ -40,6 +37,7 @@ __all__ = [
     "Structure",
     "UnsupportedModelError",
     "Validation",
+    "__version__",
     "assert_agrees",
     "detect",
     "load",

@@ -221,9 +221,9 @@ class Affine:
 
     def _solve(self, node: Expr, matrix: Value, form: Form) -> Form:
         kind, size = node.info, form.shape[-2]
-        if kind == "band" and self.may_substitute and size > _LONG:
-            if path := recurrences.substitute(self, matrix, form.flat()):
-                return path.reshape(form.shape)
+        long = kind == "band" and self.may_substitute and size > _LONG
+        if long and (path := recurrences.substitute(self, matrix, form.flat())):
+            return path.reshape(form.shape)
         if kind == "band" or (size > _SMALL_MATRIX and self._is_thin(form)):
             return self._contracted(lambda right: al.solve(matrix, right, kind), form)
         return self._matmul(al.solve(matrix, np.eye(size), kind), form)

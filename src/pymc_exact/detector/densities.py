@@ -151,11 +151,9 @@ def _covariance_factor(tracer: Tracer, covariance: Variable) -> Value:
         root, other = product.owner.inputs
         marked = getattr(root.tag, "lower_triangular", False)
         mirrored = other.owner and getattr(other.owner.op, "is_matrix_transpose", False)
-        if marked and mirrored and other.owner.inputs[0] is root:
-            if not all(isinstance(v, Constant) for v in graph_inputs([root])):
-                return al.function(
-                    "a Cholesky factor", _triangular, [tracer(root)], tracer(root).shape
-                )
+        folded = all(isinstance(v, Constant) for v in graph_inputs([root]))
+        if marked and mirrored and other.owner.inputs[0] is root and not folded:
+            return al.function("a Cholesky factor", _triangular, [tracer(root)], tracer(root).shape)
     return _factor(tracer(covariance))
 
 

@@ -172,8 +172,8 @@ class Equations:
             ids, values = self.affine.monomial(score.scale)
             if not (values > 0).all():
                 ids, values = table.source(score.scale), np.ones(())
-            spread = np.broadcast_arrays(ids, values)
-            self._add_logs(share, *spread, -normalised / spread[0].size)
+            each, constants = np.broadcast_arrays(ids, values)
+            self._add_logs(share, each, constants, -normalised / each.size)
             inverse = table.derive("reciprocal", ids)
             weight = table.derive("product", inverse, inverse)
         else:

@@ -179,15 +179,13 @@ class Form:
             return Form.constant(np.zeros(shape))
         for atoms, values in self.blocks:
             width = atoms.shape[-1]
-            if atoms.shape[-3] > 1 and width > 1 and atoms.size == inner * width:
-                if values.size <= atoms.size and values.shape[-2] == 1:
-                    column = Form(
-                        (inner,), ((atoms.reshape(-1, width), values.reshape(-1, width)),)
-                    )
-                    dense, codes = column.dense()
-                    ones = [1] * (len(shape) - 2)
-                    atoms = codes.reshape(*ones, 1, 1, -1)
-                    values = dense.reshape(*ones, inner, 1, -1)
+            one_column = all(a.size == a.shape[-3] * width for a in (atoms, values))
+            if one_column and atoms.shape[-3] > 1 and width > 1:
+                # Combine its repeated atoms first.
+                column = atoms.reshape(-1, width), values.reshape(-1, width)
+                dense, codes = Form((inner,), (column,)).dense()
+                ones = [1] * (len(shape) - 2)
+                atoms, values = codes.reshape(*ones, 1, 1, -1), dense.reshape(*ones, inner, 1, -1)
             if atoms.shape[-3] == 1:
                 full = (*values.shape[:-3], inner, *values.shape[-2:])
                 _room(math.prod(shape[:-1]) * full[-2] * full[-1])
@@ -245,7 +243,7 @@ class Form:
             np.count_nonzero(some := v[:: len(v) // 100 + 1]) / max(len(some), 1)
             for _, v in self.flat().blocks
         )
-        return filled > 0.15 * self.width
+        return bool(filled > 0.15 * self.width)
 
     def linear(self) -> Linear:
         return linear(*(self.dense() if self.is_dense() else self.sparse()))

@@ -1,5 +1,7 @@
 """A whole model read: its densities traced, and its unknowns split into x and θ."""
 
+import functools
+import operator
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -243,20 +245,17 @@ class Reading:
         reasons = [
             f"'{h.name}' ({h.axes:,}) is one because {self.why_held(h.name)}" for h in held[:3]
         ]
-        for density in self.densities:
-            count = self.size(density.deps) if density.opaque else 0
-            if density.role == "likelihood" and count:
-                involved = 0
-                for other in self.densities:
-                    involved |= other.deps if other.opaque and other.role == "likelihood" else 0
-                if (count := self.size(involved)) > limits.MAX_NON_GAUSSIAN_UNKNOWNS:
-                    cause = (
-                        f"'{density.name}' has a {density.family} likelihood, which is not "
-                        f"Gaussian. Such likelihoods may depend on {limits.MAX_NON_GAUSSIAN_UNKNOWNS} "
-                        f"unknown scalars, and here they depend on {count:,}: {quoted(self.names(involved))}."
-                    )
-                    remedy = "Use a Normal likelihood if one is adequate, or pm.sample."
-                    return self.obstacles.append(Obstacle(density.name, cause, remedy))
+        others = [d for d in self.densities if d.opaque and d.deps and d.role == "likelihood"]
+        involved = functools.reduce(operator.or_, (density.deps for density in others), 0)
+        if (count := self.size(involved)) > limits.MAX_NON_GAUSSIAN_UNKNOWNS:
+            cause = (
+                f"'{others[0].name}' has a {others[0].family} likelihood, which is not Gaussian. "
+                f"Such likelihoods may depend on {limits.MAX_NON_GAUSSIAN_UNKNOWNS} unknown "
+                f"scalars, and here they depend on {count:,}: {quoted(self.names(involved))}."
+            )
+            remedy = "Use a Normal likelihood if one is adequate, or pm.sample."
+            self.obstacles.append(Obstacle(others[0].name, cause, remedy))
+            return
         if (count := sum(h.axes for h in held)) > limits.MAX_HYPERPARAMETERS:
             cause = (
                 f"The model has {count:,} scalar hyperparameters, and at most "
@@ -277,7 +276,6 @@ class Reading:
             self.obstacles.append(
                 Obstacle(names[0], cause, "Narrow the support, or use pm.sample.")
             )
-        return None
 
     @cached_property
     def structure(self) -> Structure:

@@ -85,6 +85,11 @@ class Marks:
         ]
         self._batch(operands, "its covariance")
 
+    def check_parameters(self, rv: Variable) -> None:
+        """Refuse if the parameters of a variable without new rows mix a marked axis."""
+        self.name = rv.name
+        self._follow(named_dims.plain(rv)[0].owner.inputs)
+
     def by_row(self) -> list[Variable]:
         """The variables met so far that have an entry for each row."""
         return [v for v, m in self.marks.items() if isinstance(m, tuple) and ROWS in m]
@@ -117,7 +122,7 @@ class Marks:
                         self.marks[var] = self.marks[snapshot.values[var]]
             if any(var in self.marks for var in node.inputs):
                 for out, mark in zip(node.outputs, self._rule(node), strict=False):
-                    if any(getattr(mark, "marks", mark)):
+                    if any(mark.marks if isinstance(mark, Lengths) else mark):
                         self.marks[out] = mark
 
     def _batch(self, operands: Sequence[tuple[Variable, Axes, int, Any]], label: str) -> Axes:
@@ -177,10 +182,10 @@ class Marks:
                 return [Lengths(counts)]
             spread = x, counts[1:], 0, [None if m else 1 for m in counts[1:]]
             return [self._batch([spread, self._operand(x)], "")]
-        if isinstance(mark, Lengths) and isinstance(op, subtensor.Subtensor):
-            if all(isinstance(i, Constant) for i in rest):
-                (key,) = subtensor.unflatten_index_variables([i.data for i in rest], op.idx_list)
-                return [Lengths(mark.marks[key] if isinstance(key, slice) else (mark.marks[key],))]
+        constant = all(isinstance(index, Constant) for index in rest)
+        if isinstance(mark, Lengths) and isinstance(op, subtensor.Subtensor) and constant:
+            (key,) = subtensor.unflatten_index_variables([i.data for i in rest], op.idx_list)
+            return [Lengths(mark.marks[key] if isinstance(key, slice) else (mark.marks[key],))]
         if isinstance(op, elemwise.Elemwise):
             return [self._batch([self._operand(v) for v in node.inputs], "")] * len(node.outputs)
         if isinstance(op, elemwise.DimShuffle):

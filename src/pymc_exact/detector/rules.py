@@ -12,10 +12,7 @@ from typing import Any
 
 import numpy as np
 import pytensor.scalar.basic as ps
-import scipy.sparse
 from pytensor.graph.basic import Apply
-from pytensor.sparse import basic as sparse_basic
-from pytensor.sparse import math as sparse_math
 from pytensor.tensor import basic, elemwise, extra_ops, fft, subtensor
 from pytensor.tensor import math as tensor_math
 from pytensor.tensor.reshape import JoinDims, SplitDims
@@ -62,7 +59,7 @@ def _fixed(node: Apply, *values: Value) -> None:
 
 # Elementwise operations
 
-_LINEAR: dict[type, Callable[..., Value]] = {
+_ARITHMETIC: dict[type, Any] = {
     ps.Add: lambda *a: functools.reduce(al.add, a),
     ps.Mul: lambda *a: functools.reduce(al.multiply, a),
     ps.Sub: al.subtract,
@@ -71,7 +68,6 @@ _LINEAR: dict[type, Callable[..., Value]] = {
     ps.Sqr: al.square,
     ps.Identity: lambda a: a,
     ps.Conj: lambda a: a,
-    ps.Second: lambda a, b: ex.broadcast(b, np.broadcast_shapes(a.shape, b.shape)),
 }
 
 _VECTORISED: dict[str, Callable[..., Array]] = {
@@ -109,20 +105,17 @@ def _elemwise(node: Apply, *args: Value) -> Any:
             return args[0]
         target = float if real else dtype
         return al.apply(f"a cast to {dtype}", lambda a: a.astype(target), *args)
-    if type(op) is ps.Pow and real and not symbolic(args[1]) and args[1].size == 1:
-        if args[1].item() == 2:
-            return al.square(_real(args[0], node.inputs[0]))
-    if type(op) in _LINEAR and (real or type(op) is ps.Second):
-        return _LINEAR[type(op)](*map(_real if real else _same, args, node.inputs))
+    if type(op) is ps.Second:
+        return ex.broadcast(args[1], np.broadcast_shapes(args[0].shape, args[1].shape))
+    if real and type(op) is ps.Pow and not symbolic(args[1]) and args[1].size == 1 and args[1] == 2:
+        return al.square(_real(args[0], node.inputs[0]))
+    if real and type(op) in _ARITHMETIC:
+        return _ARITHMETIC[type(op)](*map(_real, args, node.inputs))
     if type(op) in (ps.Add, ps.Mul):
         function = _numpy_function(op, dtype)
         step = lambda a, b: function(np.asarray(a, dtype), b)  # noqa: E731
         return functools.reduce(functools.partial(al.apply, str(op), step), args)
     return al.apply(str(op).lower(), _numpy_function(op, dtype), *args)
-
-
-def _same(value: Value, var: Any) -> Value:
-    return value
 
 
 def _real(value: Value, var: Any) -> Value:
@@ -331,72 +324,3 @@ def linear_in(position: int) -> Rule:
 
 
 rule(fft.RFFTOp, fft.IRFFTOp)(linear_in(0))
-
-
-# Sparse matrices. A constant one stays sparse; one that holds unknowns is kept dense.
-
-
-def _dense(value: Value) -> Value:
-    return value.toarray().astype(float) if scipy.sparse.issparse(value) else value
-
-
-def _if_unknown(translate: Rule) -> Rule:
-    def wrapped(node: Apply, *args: Value) -> Any:
-        return translate(node, *args) if symbolic(*args) else perform(node, *args)
-
-    return wrapped
-
-
-@rule(sparse_math.StructuredDot, sparse_math.Dot, sparse_math.TrueDot)
-@_if_unknown
-def _sparse_dot(node: Apply, a: Value, b: Value) -> Value:
-    lengths = a.shape[:-1] + b.shape[1:]
-    rows, columns = (a.shape[0] if a.ndim > 1 else 1), (b.shape[1:] or (1,))[0]
-    if scipy.sparse.issparse(a):
-        return al.linear(scipy.sparse.kron(a, scipy.sparse.eye(columns)), b, lengths)
-    if scipy.sparse.issparse(b):
-        return al.linear(scipy.sparse.kron(scipy.sparse.eye(rows), b.T), a, lengths)
-    product = al.matmul(ex.reshape(a, (rows, -1)), ex.reshape(b, (-1, columns)))
-    return ex.reshape(product, lengths)
-
-
-def _rebuilt(node: Apply, data: Value, *layout: Value) -> Value:
-    move = lambda *a: perform(node, *a)[0].toarray()  # noqa: E731
-    return ex.rearrange(move, [data], layout)
-
-
-def _sparse_slice(node: Apply, x: Value, *bounds: Any) -> Value:
-    return ex.index(x, (slice(*bounds[:3]), slice(*bounds[3:])))
-
-
-_SPARSE: dict[type, Rule] = {
-    sparse_basic.DenseFromSparse: lambda node, x: x,
-    sparse_basic.SparseFromDense: lambda node, x: x,
-    sparse_basic.Remove0: lambda node, x: x,
-    sparse_basic.Transpose: lambda node, x: al.swap(x),
-    sparse_basic.Diag: lambda node, x: al.diagonal(x),
-    sparse_basic.CSM: _rebuilt,
-    sparse_basic.GetItem2d: _sparse_slice,
-    sparse_basic.GetItemList: lambda node, x, i: ex.index(x, i),
-    sparse_basic.GetItem2Lists: lambda node, x, i, j: ex.index(x, (i, j)),
-    sparse_basic.GetItemScalar: lambda node, x, i, j: ex.index(x, (i, j)),
-    sparse_basic.HStack: lambda node, *parts: ex.concatenate(parts, 1),
-    sparse_basic.VStack: lambda node, *parts: ex.concatenate(parts, 0),
-    sparse_basic.ColScaleCSC: lambda node, x, s: al.multiply(x, s),
-    sparse_basic.RowScaleCSC: lambda node, x, s: al.multiply(x, ex.reshape(s, (-1, 1))),
-    sparse_math.SpSum: lambda node, x: al.total(
-        x, None if node.op.axis is None else [node.op.axis]
-    ),
-}
-for _name in ("AddSparseSparse", "AddSparseDense", "AddSS", "AddSD"):
-    if hasattr(sparse_math, _name):
-        _SPARSE[getattr(sparse_math, _name)] = lambda node, a, b: al.add(a, b)
-for _name in ("MultiplySparseSparse", "MultiplySparseDense", "MultiplySparseDenseVector"):
-    if hasattr(sparse_math, _name):
-        _SPARSE[getattr(sparse_math, _name)] = lambda node, a, b: al.multiply(a, b)
-
-
-@rule(*_SPARSE)
-@_if_unknown
-def _sparse(node: Apply, *args: Value) -> Value:
-    return _SPARSE[type(node.op)](node, *map(_dense, args))

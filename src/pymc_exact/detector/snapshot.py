@@ -25,6 +25,7 @@ class Snapshot:
         self.transforms = dict(model.rvs_to_transforms)
         self.data = {var.name: var for var in model.data_vars}
         self.dims = {name: tuple(d) for name, d in model.named_vars_to_dims.items()}
+        self._ndims = {name: var.ndim for name, var in model.named_vars.items()}
         self.coords = {dim: c for dim, c in model.coords.items() if c is not None}
         self.lengths = dict(model.dim_lengths)
         self.stored = {var.name: var for var in (*self.free, *self.deterministics)}
@@ -43,7 +44,12 @@ class Snapshot:
     def value_of(self, name: str) -> Array:
         """The contents of a data container."""
         var = self.data[name]
-        return self.shared[var] if var in self.shared else var.data
+        return self.shared[var] if isinstance(var, SharedVariable) else var.data
+
+    def dims_of(self, name: str, ndim: int | None = None) -> list[str | None]:
+        """The dimension of each axis of a variable, or None where it has no name."""
+        ndim = self._ndims[name] if ndim is None else ndim
+        return [*self.dims.get(name, ()), *[None] * ndim][:ndim]
 
     def columns(self, data: Any) -> dict[str, Any]:
         """New values by container, from a mapping or from a DataFrame's matching columns."""

@@ -24,7 +24,7 @@ from pytensor.tensor.random.type import RandomType
 
 from pymc_exact.detector import algebra as al
 from pymc_exact.detector import expr as ex
-from pymc_exact.detector import loops, named_dims
+from pymc_exact.detector import loops, named_dims, sparse_rules  # noqa: F401  (registers rules)
 from pymc_exact.detector.expr import Shape, Value, symbolic
 from pymc_exact.detector.matrix_rules import BATCHED
 from pymc_exact.detector.rules import RULES, black_box
@@ -126,8 +126,7 @@ class Tracer:
         if isinstance(op, MinibatchOp):
             raise NotImplementedError("pm.Minibatch makes its log density random")
         if isinstance(op, OpFromGraph):
-            inputs = dict(zip(op.inner_inputs, args, strict=True))
-            return self.inner(inputs, op.inner_outputs)
+            return self.inner(dict(zip(op.inner_inputs, args, strict=True)), op.inner_outputs)
         if type(op) is Scan:
             return loops.translate(self, node, args)
         if named_dims.is_named(op):

@@ -67,7 +67,7 @@ class Marginals:
         variances = spread @ terms
         if self.wanted[0] is not self.wanted[1]:
             bound = np.abs(terms).max(axis=0) * self._largest
-            for k in np.flatnonzero(bound > _CANCELLATION * variances.min(axis=0)):
+            for k in np.flatnonzero(bound > _CANCELLATION * variances.min(axis=0)).tolist():
                 gross = abs(spread) @ np.abs(terms[:, k])
                 rows = np.flatnonzero(gross > _CANCELLATION * variances[:, k])
                 variances[rows, k] = self._whitened(conditional, table, k, rows)

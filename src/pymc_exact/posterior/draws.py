@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-import pymc_exact
 from pymc_exact import workers
 from pymc_exact.detector.expr import Program, Value
 from pymc_exact.errors import AccuracyError, quoted
@@ -17,6 +16,7 @@ from pymc_exact.limits import require_room
 from pymc_exact.posterior.fitting import Fit
 from pymc_exact.posterior.labels import Labels
 from pymc_exact.posterior.problem import Problem
+from pymc_exact.version import __version__
 
 type Seed = int | np.random.Generator | np.random.RandomState | list[int] | None
 
@@ -31,7 +31,7 @@ def attributes(fit: Fit) -> dict[str, Any]:
     return {
         "created_at": datetime.datetime.now(datetime.UTC).isoformat(),
         "inference_library": "pymc-exact",
-        "inference_library_version": pymc_exact.__version__,
+        "inference_library_version": __version__,
         "method": "quadrature" if fit.integrator else "closed-form",
         "sample_dims": ["chain", "draw"],
     }

@@ -16,6 +16,7 @@ from pymc_exact.detector import forms
 from pymc_exact.detector.degree import Linearity
 from pymc_exact.detector.equations import Equations
 from pymc_exact.detector.reading import Reading
+from pymc_exact.detector.trace import STRAY, is_random
 from pymc_exact.display import Tabular
 from pymc_exact.errors import InvalidModelError, UnsupportedModelError, quoted
 from pymc_exact.gaussian.arrays import Array
@@ -157,14 +158,16 @@ def _with_unknown_responses(fitted: Reading) -> Reading:
     proof.require_all([demand for density in reading.densities for demand in density.demands()])
     culprits = reading.names(~proof.gaussian)
     # A container that holds a response must not also be a predictor.
-    parameters = [p for rv in snapshot.observed for p in rv.owner.inputs]
-    for rv in snapshot.observed:
-        containers = set(ancestors([snapshot.values[rv]])) & set(snapshot.data.values())
-        probe = Reading(snapshot) if containers else None
-        for var in containers if probe else ():
-            probe.tracer.known[var] = ex.variable(var.name, snapshot.shared[var].shape, 1)
-        if probe and any(ex.deps(probe.tracer(p)) & 1 for p in parameters):
-            culprits.append(rv.name)
+    probe = Reading(snapshot).tracer
+    for var in set(ancestors([snapshot.values[rv] for rv in snapshot.observed])):
+        if var in snapshot.shared:
+            probe.known[var] = ex.variable(var.name, snapshot.shared[var].shape, STRAY)
+    for rv in snapshot.observed + snapshot.free:
+        probe.known[rv] = reading.unknowns[rv.name].value
+    for var, _ in variables:
+        inputs = [v for v in var.owner.inputs if not (v.owner and is_random(v.owner))]
+        if any(ex.deps(probe(v)) & STRAY for v in inputs):
+            culprits.append(var.name)
     if culprits:
         raise UnsupportedModelError(
             "The posterior mean is not linear in the observations: a response is on a log "

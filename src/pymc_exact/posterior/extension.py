@@ -81,11 +81,11 @@ def _enlarged(fit: Fit, whole: Reading, moved: dict[str, Any], touched: list[str
     rule = fit.rule
     probes = np.unique(np.argsort(-rule.log_weight)[[0, len(rule) // 8, len(rule) // 3]])
     values = old.space(rule.u[probes], rule.state[probes])[0]
-    heights = [
+    before, after = [
         p.log_likelihood(p.at(values, len(probes))) + p.space.log_prior(values, len(probes))
         for p in (old, new)
     ]
-    if not np.allclose(*heights, rtol=1e-12, atol=1e-4):
+    if not np.allclose(before, after, rtol=1e-12, atol=1e-4):
         raise UnsupportedModelError(
             f"The new values for {quoted([*touched, *moved])} change the prior of unknowns "
             "that are already fitted, or give the new ones no proper prior. Keep the fitted "

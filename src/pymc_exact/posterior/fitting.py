@@ -71,7 +71,7 @@ class Fit:
     def _require_tails(self, integrator: Integrator) -> None:
         """Refuse if mass runs on to where double precision cannot follow it."""
         rule, target = integrator.settled[0].rule, integrator.target
-        for axis in np.flatnonzero(target.logarithmic):
+        for axis in np.flatnonzero(target.logarithmic).tolist():
             for sign in (1, -1):
                 outward = sign * (rule.u[:, axis] - target.start[axis])
                 if rule.weight @ (outward > 12) < self.tolerance / 10:
@@ -133,10 +133,11 @@ class Fit:
             )
         if losses[1:].max(initial=0) <= most:
             observed = quoted(rv.name for rv in reading.snapshot.observed)
+            see = f" (see {quoted(nodes.values)})" if nodes.values else ""
             raise AccuracyError(
                 f"The noise in {observed} is too small beside its values for double "
                 "precision. Subtract a baseline from the response, and check that the "
-                f"model does not fit it exactly{' (see ' + quoted(nodes.values) + ')' if nodes.values else ''}."
+                f"model does not fit it exactly{see}."
             )
         raise AccuracyError(
             f"Too many digits are lost in solving for {quoted(names)}: some combination is "

@@ -38,14 +38,24 @@ def positions(part: Reading, whole: Reading) -> dict[str, Array]:
     found = {}
     for name, unknown in part.unknowns.items():
         shape, larger = unknown.value.shape, whole.unknowns[name].value.shape
-        dims = [*part.snapshot.dims.get(name, ()), *[None] * len(shape)]
         axes = [
             along(part, whole, dim or f"{name}_dim_{k}", (shape[k], larger[k]))
-            for k, dim in enumerate(dims[: len(shape)])
+            for k, dim in enumerate(part.snapshot.dims_of(name))
         ]
         if shape != larger or any((at != np.arange(len(at))).any() for at in axes):
             found[name] = np.ravel_multi_index(np.ix_(*axes), larger)
     return found
+
+
+def changed_dims(part: Reading, whole: Reading) -> set[str]:
+    """The unknowns' dimensions that have other labels, or another length."""
+    changed = set()
+    for name, unknown in part.unknowns.items():
+        axes = part.snapshot.dims_of(name), unknown.value.shape, whole.unknowns[name].value.shape
+        for dim, few, many in zip(*axes, strict=True):
+            if dim and not np.array_equal(along(part, whole, dim, (few, many)), np.arange(many)):
+                changed.add(dim)
+    return changed
 
 
 def require_growable(fitted: Reading, moved: dict[str, Array]) -> None:

@@ -20,9 +20,10 @@ class Labels:
         self._indexes: dict[tuple[str, int], Any] = {}
 
     def dims(self, name: str, ndim: int) -> list[str]:
-        declared = self.snapshot.dims.get(name, ())
-        padded = [*declared[:ndim], *[None] * (ndim - len(declared))]
-        return [dim or f"{name}_dim_{axis}" for axis, dim in enumerate(padded)]
+        return [
+            dim or f"{name}_dim_{axis}"
+            for axis, dim in enumerate(self.snapshot.dims_of(name, ndim))
+        ]
 
     def index(self, dim: str, length: int) -> pd.Index:
         if (dim, length) not in self._indexes:

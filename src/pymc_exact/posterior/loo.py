@@ -23,7 +23,6 @@ from pymc_exact.posterior.fitting import Fit
 from pymc_exact.posterior.holdouts import Holdouts, holdouts
 from pymc_exact.posterior.labels import Labels
 from pymc_exact.posterior.problem import Problem
-from pymc_exact.quadrature.sobol import REPLICATES
 from pymc_exact.quadrature.target import Rule, log_sum
 
 _TOLERANCE = 3e-3  # nats a point
@@ -62,7 +61,7 @@ def cross_validate(fit: Fit, labels: Labels, groups: Any) -> ELPDDataLOO:
         n_data_points=left_out.size,
         scale="log",
         warning=False,
-        good_k=None,
+        good_k=None,  # type: ignore[arg-type]
         elpd_i=pointwise,
     )
 
@@ -99,8 +98,7 @@ def _reweighted(rule: Rule, units: Holdouts) -> tuple[Array, Array, Array]:
     if rule.rim.any():
         doubt = 3 * np.exp(terms[:, rule.rim] - total[:, None]).sum(axis=1)
     if rule.replicate is not None:
-        copies = np.equal.outer(rule.replicate, np.arange(REPLICATES)) * REPLICATES
-        doubt = (np.exp(terms - total[:, None]) @ copies).std(axis=1) / 2
+        doubt = (np.exp(terms - total[:, None]) @ rule.copies).std(axis=1) / 2
     doubt[~(lost < 1e-4)] = np.inf
     return -total, log_sum(np.nan_to_num(within, nan=-np.inf) + log_weight, 1), doubt
 

@@ -236,10 +236,8 @@ class Posterior(Distribution):
     ) -> "Posterior":
         """A new posterior, given further rows for the model's `pm.Data` containers."""
         with workers.job("Updating"):
-            problem, streamed = updating.update(self._problem, self._streamed, data, coords)
-            if problem is self._problem:
-                return self
-            return Posterior(Fit(problem, self._fit.asked), streamed)._settle()
+            problem, streamed = updating.update(self._problem, data, coords)
+            return Posterior(Fit(problem, self._fit.asked), streamed | self._streamed)._settle()
 
     def save(self, path: PathLike) -> None:
         """Write one netCDF file, which `load` reads."""

@@ -161,7 +161,7 @@ class Predictive(Distribution):
         snapshot = self._snapshot
         response = self._tracer(snapshot.values[rv]).shape
         shape = [1] * (rv.ndim - len(computed)) + list(computed)
-        dims = [*snapshot.dims.get(rv.name, ()), *[None] * rv.ndim]
+        dims = snapshot.dims_of(rv.name)
         stretched = [n == 1 and self._is_broadcast(rv, axis) for axis, n in enumerate(shape)]
         for axis in np.flatnonzero(stretched):
             length = snapshot.lengths.get(dims[axis])

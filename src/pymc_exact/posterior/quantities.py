@@ -166,7 +166,7 @@ class Group:
         alone = quantity in self.fixed and quantity.noise is None
         if alone and integrator.settled[0].grids and lumpy.sum() <= _FEW:
             for element in np.flatnonzero(lumpy):
-                yield element[None], self._continuous(name, element + (only or 0))
+                yield element[None], self._continuous(name, int(element) + (only or 0))
         elif lumpy.any():
             crowded = self._crowded[place][lumpy]
             yield np.flatnonzero(lumpy), crowded.smoothed() if smooth else crowded

@@ -12,7 +12,6 @@ import numpy as np
 import scipy.sparse
 import xarray as xr
 
-import pymc_exact
 from pymc_exact.detector.equations import Equations, Share
 from pymc_exact.detector.expr import Expr, Program
 from pymc_exact.detector.reading import Reading
@@ -25,6 +24,7 @@ from pymc_exact.gaussian.rows import Rows
 from pymc_exact.posterior.fitting import Fit
 from pymc_exact.posterior.labels import Labels
 from pymc_exact.posterior.problem import Problem
+from pymc_exact.version import __version__
 
 FORMAT = "pymc-exact posterior"
 VERSION = 1
@@ -97,7 +97,7 @@ def save(fit: Fit, streamed: frozenset[str], path: PathLike) -> None:
         attrs={
             "format": FORMAT,
             "format_version": VERSION,
-            "written_by": f"pymc-exact {pymc_exact.__version__}",
+            "written_by": f"pymc-exact {__version__}",
             "header": json.dumps(header),
         },
     )
@@ -171,7 +171,7 @@ def load(path: PathLike, snapshot: Snapshot) -> tuple[Problem, float | None, fro
             "it was then."
         )
 
-    coords = {dim: arrays[f"coords_{k}"] for k, dim in enumerate(header["coords"])}
+    coords: dict[str, Any] = {dim: arrays[f"coords_{k}"] for k, dim in enumerate(header["coords"])}
     labels = Labels(snapshot)
     for dim, saved in coords.items():
         own = snapshot.coords.get(dim, ())
@@ -241,5 +241,5 @@ def _share(arrays: dict[str, Array], k: int, constant: float) -> Share:
         entries = arrays[f"share_{k}_values"], tuple(arrays[f"share_{k}_entries"])
         matrix = scipy.sparse.csr_array(entries, (len(weights), atoms.shape[1]))
         dense = 8 * matrix.nnz >= np.prod(matrix.shape)
-        share.rows.append(Rows(matrix.toarray() if dense else matrix, *atoms, weights))
+        share.rows.append(Rows(matrix.toarray() if dense else matrix, atoms[0], atoms[1], weights))
     return share

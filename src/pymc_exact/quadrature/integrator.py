@@ -16,8 +16,8 @@ from pymc_exact.quadrature.moments import Endless, Moments
 from pymc_exact.quadrature.peaks import Peak, improper
 from pymc_exact.quadrature.ridges import Ridge
 from pymc_exact.quadrature.search import Mode, PriorRange
-from pymc_exact.quadrature.sobol import REPLICATES, Cloud
-from pymc_exact.quadrature.target import Rule, Target
+from pymc_exact.quadrature.sobol import Cloud
+from pymc_exact.quadrature.target import REPLICATES, Rule, Target
 
 type Quantities = Callable[[Rule], tuple[Array, Array]]
 """Conditional means and variances of some quantities at a rule's nodes."""
@@ -319,7 +319,7 @@ class Integrator:
         for grid in stage.grids:
             weight = np.exp(grid.rule.log_weight - stage.rule.log_total)
             masses = np.bincount(grid.rule.state, weight)
-            for state in np.flatnonzero(masses > 1e-9):
+            for state in np.flatnonzero(masses > 1e-9).tolist():
                 yield grid, state if self.target.states > 1 else None, state, masses[state]
 
     def _placed(self, choice: Array, uniforms: Array) -> tuple[Array, Array]:

@@ -6,8 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from pymc_exact.gaussian.arrays import EPS, Array
-from pymc_exact.quadrature.sobol import REPLICATES
-from pymc_exact.quadrature.target import Rule
+from pymc_exact.quadrature.target import REPLICATES, Rule
 
 type Gaps = tuple[Array, Array, float]
 type Endless = tuple[Array, Array, Array]
@@ -53,8 +52,8 @@ class Moments:
 
     def scatter(self) -> Gaps:
         """As `gaps`, as three standard errors between a randomised rule's replicates."""
-        copies = np.equal.outer(self.rule.replicate, np.arange(REPLICATES))
-        weights = copies * self.rule.weight[:, None] * REPLICATES
+        copies = self.rule.copies
+        weights = copies * self.rule.weight[:, None]
         totals, factor = weights.sum(axis=0), 3 / np.sqrt(REPLICATES - 1)
         means = self.means @ weights - np.outer(self.mean, totals)
         squares = self._squares(weights) - np.outer(self.sd**2, totals)

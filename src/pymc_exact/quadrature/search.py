@@ -1,6 +1,7 @@
 """Finding every mode that matters, without gradients and in any units."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -178,7 +179,7 @@ def _other_peaks(target: Target, prior: PriorRange, mode: Mode) -> Array:
         lines = []
         for axis in axes:
             centre = mode.centre[axis]
-            rungs = np.geomspace(8 * sds[axis], 16, 3) if target.logarithmic[axis] else []
+            rungs: Any = np.geomspace(8 * sds[axis], 16, 3) if target.logarithmic[axis] else []
             if not target.only_scales:
                 rungs = [*rungs, *sds[axis] * 2.0 ** np.arange(1, 8), abs(2 * centre)]
             around = centre + np.concatenate([np.negative(rungs), [0], rungs])

@@ -10,9 +10,7 @@ from scipy.stats import qmc
 from pymc_exact.gaussian.arrays import Array
 from pymc_exact.gaussian.factor import LOG_2PI
 from pymc_exact.quadrature.peaks import Peak
-from pymc_exact.quadrature.target import Rule, log_sum
-
-REPLICATES = 8
+from pymc_exact.quadrature.target import REPLICATES, Rule, log_sum
 
 _Z = np.linspace(-9, 9, 361)
 _KNOTS = np.linspace(-3.5, 3.5, 15)

@@ -8,6 +8,8 @@ import numpy as np
 
 from pymc_exact.gaussian.arrays import Array
 
+REPLICATES = 8
+
 type AtNodes = Callable[[Array, Array], Array]
 """A function of points u, (nodes, axes), and of each point's discrete state."""
 
@@ -93,6 +95,11 @@ class Rule:
 
     def __len__(self) -> int:
         return len(self.state)
+
+    @property
+    def copies(self) -> Array:
+        """(nodes, replicates): the factor that turns a weight into a replicate's own."""
+        return REPLICATES * (np.asarray(self.replicate)[:, None] == np.arange(REPLICATES))
 
     @cached_property
     def log_total(self) -> float:

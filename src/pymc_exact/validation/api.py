@@ -83,8 +83,8 @@ def _require_same_unknowns(model: Any, posterior: Posterior) -> None:
     ]
     if differing := sorted(shapes[0] ^ shapes[1]):
         raise InvalidModelError(
-            f"The posterior and the model differ in the unknowns {quoted(k for k, _ in differing)}. "
-            "Pass the model that was solved."
+            "The posterior and the model differ in the unknowns "
+            f"{quoted(name for name, _ in differing)}. Pass the model that was solved."
         )
 
 

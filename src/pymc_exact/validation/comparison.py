@@ -152,14 +152,14 @@ def compare(posterior: Posterior, idata: Any, seed: int) -> Comparison:
         },
         summary.index,
     )
-    sizes = np.repeat(*[[exact[name].size for name in names]] * 2)
+    sizes = np.repeat(lengths := [exact[name].size for name in names], lengths)
     paired = np.flatnonzero(varies & ~discrete)
     paired = np.sort(paired[np.argsort(sizes[paired], kind="stable")[:_MOST_PAIRED]])
     joint = _joint_scores(draws[paired], reference[paired], summary.index[paired])
     tests = int(table[["z_mean", "z_sd", "z_tail", "z_tail"]].notna().to_numpy().sum()) + len(joint)
     # Student's t allows for the effective sample sizes being estimates.
     threshold = float(stats.t.isf(FALSE_ALARMS / (2 * max(tests, 1)), 150))
-    health = idata["sample_stats"] if "sample_stats" in idata else {}
+    health = idata.get("sample_stats", {})
     divergences = int(health["diverging"].sum()) if "diverging" in health else 0
     return Comparison(table, joint, threshold, tests, divergences, draws)
 

@@ -18,7 +18,7 @@ def png(draw: Callable[[], Any]) -> str:
     """The figure that a function makes, as base64. Names are never read as mathematics."""
     import matplotlib.pyplot as plt
 
-    style = {"text.parse_math": False, "text.usetex": False, "font.size": 9, "figure.dpi": 90}
+    style: Any = {"text.parse_math": False, "text.usetex": False, "font.size": 9, "figure.dpi": 90}
     with plt.ioff(), plt.rc_context(style):
         before = set(plt.get_fignums())
         try:

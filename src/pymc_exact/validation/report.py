@@ -49,7 +49,7 @@ class _View:
         self.owners = np.repeat(list(sizes), list(sizes.values()))
         self.offsets = np.concatenate([np.arange(size) for size in sizes.values()])
         # The smallest variables are the top-level ones. They alternate with the worst.
-        self.order = np.argsort(np.repeat(*[list(sizes.values())] * 2), kind="stable")
+        self.order = np.argsort([sizes[owner] for owner in self.owners], kind="stable")
         if self.comparison:
             scores = self.table[["z_mean", "z_sd", "z_tail"]].abs().max(axis=1).fillna(0)
             worst = np.argsort(-scores.to_numpy())
@@ -94,11 +94,8 @@ class _View:
         curves = {}
         for k, (label, draws) in zip(self.plotted, self._pick(exact).items(), strict=False):
             discrete = exact[self.owners[k]].dtype.kind != "f"
-            x = (
-                np.unique(draws)
-                if discrete
-                else np.linspace(*np.quantile(draws, [0.001, 0.997]), 90)
-            )
+            low, high = np.quantile(draws, [0.001, 0.997])
+            x = np.unique(draws) if discrete else np.linspace(low, high, 90)
             curves[label] = x, self.posterior.pdf(label, x), discrete
         return curves
 
@@ -106,7 +103,7 @@ class _View:
         """A heading, a picture if there can be one, and a caption."""
         if not len(self.plotted):
             return
-        options = {"chains": 1, "random_seed": self.section.seed}
+        options: dict[str, Any] = {"chains": 1, "random_seed": self.section.seed}
         exact = self.posterior.sample(2000, var_names=self._names, **options)["posterior"].dataset
         curves, sources, sampled = self._curves(exact), {"exact": self._pick(exact)}, {}
         if self.comparison:
@@ -133,7 +130,7 @@ class _View:
         except (NotImplementedError, ValueError) as error:
             return (
                 None,
-                f"Not drawn, because PyMC cannot draw from this prior: {str(error).splitlines()[0]}",
+                f"Not drawn: {str(error).splitlines()[0]}",
             )
         flat = {k: v.reshape(400, -1) for k, v in zip(self._names, drawn, strict=True)}
         prior = {

@@ -1,0 +1,171 @@
+"""One batch of rows, proven to add up and then compressed; and the merging of batches."""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import ancestors
+
+from pymc_exact.detector import expr as ex
+from pymc_exact.detector.equations import Equations, Share
+from pymc_exact.detector.reading import Reading
+from pymc_exact.detector.rowwise import ROWS, Lengths, Mark, Marks
+from pymc_exact.detector.snapshot import Snapshot
+from pymc_exact.detector.table import Table
+from pymc_exact.errors import InvalidModelError, UnsupportedModelError, quoted
+from pymc_exact.gaussian.arrays import Array
+from pymc_exact.posterior import growth
+from pymc_exact.posterior.problem import Evidence, Problem
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Any number of batches, compressed."""
+
+    evidence: Evidence
+    example: dict[str, Array]
+    """One row of each container, which keeps the model readable without the rest."""
+
+    def problem(self, snapshot: Snapshot) -> Problem:
+        """The model, with this in place of the rows of the variables that it covers."""
+        reading = Reading(snapshot.with_data(self.example))
+        reading.structure.require()
+        return Problem(reading, lambda equations: self.evidence.on(equations.table))
+
+
+def merge(*summaries: Summary) -> Summary:
+    """The summary of all their batches."""
+    table, shares, example = Table(), dict[str, list[Share]](), dict[str, Array]()
+    for summary in summaries:
+        for name, share in summary.evidence.on(table).items():
+            shares.setdefault(name, []).append(share)
+        example = summary.example | {name: row for name, row in example.items() if row.size}
+    merged = {name: Share.joined(parts).compressed() for name, parts in shares.items()}
+    return Summary(Evidence(table, merged), example)
+
+
+class Batch:
+    """New contents for some containers, and the observed variables that they touch."""
+
+    def __init__(
+        self, before: Snapshot, data: Any, coords: Mapping[str, Any] | None = None
+    ) -> None:
+        self.before, self.data = before, before.columns(data)
+        self.snapshot = snapshot = before.with_data(self.data, coords)
+        self.axes = _row_axes(snapshot, self.data)
+        rows = {snapshot.data[name] for name in self.axes}
+        rows |= {snapshot.lengths[dim] for dim in self._row_dims()}
+        for var in (*snapshot.free, *snapshot.potentials):
+            if rows.intersection(ancestors(var.owner.inputs, snapshot.free)):
+                raise UnsupportedModelError(
+                    f"'{var.name}' depends on the rows of {quoted(self.axes)}, so batches do not "
+                    "add up. Only observed variables may. Solve with all the rows at once."
+                )
+        self.touched = [rv for rv in snapshot.observed if rows & self._sources(rv)]
+        if not self.touched:
+            raise InvalidModelError(
+                f"No observed variable has its rows in {quoted(self.data) or 'an empty dict'}. "
+                f"The containers are {quoted(snapshot.data) or 'none'}."
+            )
+
+    def _row_dims(self) -> list[str]:
+        dims = [self.snapshot.dims_of(name)[axis] for name, axis in self.axes.items()]
+        return [dim for dim in dims if dim]
+
+    def _sources(self, rv: Variable) -> set[Variable]:
+        return set(ancestors([*rv.owner.inputs, self.snapshot.values[rv]], self.snapshot.free))
+
+    def first_rows(self, snapshot: Snapshot, count: int) -> dict[str, Array]:
+        """The start of each of this batch's row containers in some snapshot."""
+        values = {name: snapshot.value_of(name) for name in self.axes}
+        return {
+            k: v.take(range(v.shape[self.axes[k]])[:count], self.axes[k]) for k, v in values.items()
+        }
+
+    def prove(self, grown: Collection[str] = ()) -> Marks:
+        """Refuse unless the rows add up, and earlier rows survive the growth of some dims."""
+        snapshot, marked = self.snapshot, dict[Variable, Mark]()
+        for var in (*snapshot.free, *snapshot.data.values()):
+            dims = snapshot.dims_of(var.name, var.ndim)
+            axes = [f"the labels of '{dim}'" if dim in grown else None for dim in dims]
+            if var.name in self.axes:
+                axes[self.axes[var.name]] = ROWS
+            if any(axes):
+                marked[var] = tuple(axes)
+            for dim, mark in zip(dims, axes, strict=True):
+                if dim and mark:
+                    marked[snapshot.lengths[dim]] = Lengths((mark,))
+        marks = Marks(snapshot, marked)
+        for rv in snapshot.observed:
+            if rv in self.touched:
+                marks.check(rv)
+            elif grown:
+                marks.check_parameters(rv)
+        return marks
+
+    def require_same_settings(self, old: Reading, new: Reading) -> None:
+        """A container that does not hold rows may only gain entries for new labels."""
+        for name in self.data.keys() - self.axes:
+            before, after = self.before.value_of(name), self.snapshot.value_of(name)
+            axes = zip(self.before.dims_of(name), before.shape, after.shape, strict=True)
+            places = [growth.along(old, new, dim, (few, many)) for dim, few, many in axes]
+            if not np.array_equal(after[np.ix_(*places)], before):
+                raise InvalidModelError(
+                    f"'{name}' does not hold rows, and the other rows are fitted with its "
+                    "earlier values. Keep those, or solve anew."
+                )
+
+    def _require_clean_columns(self) -> None:
+        snapshot = self.snapshot
+        lengths = {name: snapshot.value_of(name).shape[k] for name, k in self.axes.items()}
+        for sources in map(self._sources, self.touched):
+            own = {name: n for name, n in lengths.items() if snapshot.data[name] in sources}
+            if len(set(own.values())) > 1:
+                listed = ", ".join(f"'{name}' has {n}" for name, n in own.items())
+                raise InvalidModelError(f"The columns differ in their number of rows: {listed}.")
+        for name, axis in self.axes.items():
+            values, old = snapshot.value_of(name), self.before.value_of(name).shape
+            if not np.isfinite(values).all():
+                raise InvalidModelError(
+                    f"The column '{name}' has NaN or infinity. Drop those rows."
+                )
+            if (*old[:axis], lengths[name], *old[axis + 1 :]) != values.shape:
+                raise InvalidModelError(
+                    f"The column '{name}' has shape {values.shape}, which does not fit {old}."
+                )
+
+    def compress(self, like: Reading, marks: Marks) -> Summary:
+        """The rows, under the split into x and θ of another reading of the model."""
+        self._require_clean_columns()
+        reading = Reading(self.snapshot)
+        reading.read_like(like, [(rv, "likelihood") for rv in self.touched])
+        equations = Equations(reading, substitute=False)
+        shares = equations.shares(reading.densities)
+        by_row = set(filter(ex.symbolic, map(reading.tracer.known.get, marks.by_row())))
+        for source in equations.table.sources:
+            if by_row & set(ex.ancestry([source])) or any(d.opaque for d in reading.densities):
+                raise UnsupportedModelError(
+                    f"The rows of {quoted(rv.name for rv in self.touched)} cannot be compressed, "
+                    f"because each involves {quoted(reading.names(source.deps))} in its own "
+                    "nonlinear way. Solve with all the rows at once."
+                )
+        named = {
+            rv.name: share.compressed() for rv, share in zip(self.touched, shares, strict=True)
+        }
+        return Summary(Evidence(equations.table, named), self.first_rows(self.snapshot, 1))
+
+
+def _row_axes(snapshot: Snapshot, names: Iterable[str]) -> dict[str, int]:
+    """The containers that hold rows, not a scalar or a value for each group; and the axis."""
+    of_unknowns = {dim for rv in snapshot.free for dim in snapshot.dims_of(rv.name) if dim}
+    of_rows = {dim for rv in snapshot.observed for dim in snapshot.dims_of(rv.name)[:1] if dim}
+    responses = set(ancestors([snapshot.values[rv] for rv in snapshot.observed]))
+    axes = {}
+    for name in names:
+        dims = snapshot.dims_of(name)
+        axis = next((k for k, dim in enumerate(dims) if dim in of_rows), 0)
+        if dims and (dims[axis] not in of_unknowns or snapshot.data[name] in responses):
+            axes[name] = axis
+    return axes
