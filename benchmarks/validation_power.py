@@ -40,7 +40,9 @@ def false_alarms(build, size, runs=30):
     verdicts = Counter()
     for seed in range(runs):
         draws = nutpie.sample(compiled, chains=4, seed=seed, progress_bar=False)
-        verdicts[pe.validate(model, posterior=posterior, idata=draws, random_seed=seed).verdict] += 1
+        verdicts[
+            pe.validate(model, posterior=posterior, idata=draws, random_seed=seed).verdict
+        ] += 1
     return build.__name__, size, *(verdicts[k] for k in ("agree", "inconclusive", "disagree"))
 
 
@@ -48,7 +50,9 @@ FAULTS = {
     "Mean shifted by 0.25 sd": lambda x, seed: x + 0.25,
     "sd 20% too large": lambda x, seed: x * 1.2,
     "sd 20% too small": lambda x, seed: x * 0.8,
-    "Correlation of 0.8 removed": lambda x, seed: np.random.default_rng(seed).permutation(x, axis=1),
+    "Correlation of 0.8 removed": lambda x, seed: np.random.default_rng(seed).permutation(
+        x, axis=1
+    ),
 }
 
 
@@ -72,6 +76,10 @@ def detection(name, runs=50):
 
 
 if __name__ == "__main__":
-    table("Planted faults caught", ("Fault", *(f"{n} unknowns" for n in SIZES)), map(detection, FAULTS))
+    table(
+        "Planted faults caught",
+        ("Fault", *(f"{n} unknowns" for n in SIZES)),
+        map(detection, FAULTS),
+    )
     rows = (false_alarms(build, size) for build in (regression, hierarchy) for size in SIZES)
     table("Correct posteriors", ("Model", "Unknowns", "Agree", "Inconclusive", "Disagree"), rows)

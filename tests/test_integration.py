@@ -236,3 +236,91 @@ def test_digits_that_cannot_be_repaired():
         pm.Normal("y", pm.Normal("a", 0, 1e15) + pm.Normal("b", 0, 1e15), 1, observed=noise(5))
     with pytest.raises(pe.AccuracyError, match="'a' and 'b'"):
         pe.solve(model)
+
+
+def test_every_sign_of_a_square():
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("t", 0, 2, shape=3) ** 2, 0.1, observed=[2.0, 2, 2])
+    assert_allclose(flat(pe.solve(model).mean()), 0, atol=1e-3)
+
+
+def test_labels_that_can_be_switched():
+    y = np.repeat([-5.0, 0, 5], 6) + noise(18) / 2
+    with pm.Model() as model:
+        centres = pm.Normal("centres", 0, 5, shape=3)
+        pm.Potential("mixture", pm.math.logsumexp(-2 * (y[:, None] - centres) ** 2, axis=1))
+    assert np.ptp(flat(pe.solve(model).mean())) < 4e-3
+
+
+def test_spikes_on_a_broad_prior():
+    y, sds = np.array([2.5, 3, 2]), np.array([0.01, 5])
+    with pm.Model() as model:
+        pm.Normal("y", pm.NormalMixture("b", [0.5, 0.5], [0, 0], sds, shape=3), 1, observed=y)
+    shares = stats.norm.pdf(y[:, None], 0, np.hypot(sds, 1))
+    mean = y * (shares @ (sds**2 / (1 + sds**2))) / shares.sum(axis=1)
+    assert_allclose(flat(pe.solve(model).mean()), mean, atol=2e-3)
+
+
+def test_discrete_states_with_modes_of_their_own():
+    shifts = 6 * noise(6, 4)
+    with pm.Model() as model:
+        shift = pm.math.constant(shifts)[pm.Categorical("k", np.ones(6) / 6)]
+        pm.Normal(
+            "y", pm.StudentT("t", nu=50, sigma=20, shape=4) + shift, 0.01, observed=np.zeros(4)
+        )
+    mass = stats.t.pdf(shifts, 50, scale=20).prod(axis=1)
+    assert_allclose(pe.solve(model).pdf("k", range(6)), mass / mass.sum(), atol=3e-3)
+
+
+def test_a_gap_in_the_support():
+    with pm.Model() as model:
+        pm.Mixture(
+            "x", [0.5, 0.5], [pm.Uniform.dist(0, 1), pm.Uniform.dist(5, 6)], default_transform=None
+        )
+    assert_allclose(flat(pe.solve(model).mean()), 3, atol=3e-3)
+
+
+def test_a_truncated_count_is_enumerated():
+    with pm.Model() as model:
+        pm.Normal("y", pm.Truncated("k", pm.Geometric.dist(0.5), upper=4), 1, observed=1)
+    k = np.arange(1, 5)
+    assert_allclose(
+        flat(pe.solve(model).mean()), np.average(k, weights=0.5**k * stats.norm.pdf(k - 1))
+    )
+
+
+def test_a_deterministic_that_jumps():
+    with pm.Model() as model:
+        b = pm.StudentT("b", nu=10)
+        pm.Deterministic("negligible", abs(b) < 0.05)
+        pm.Deterministic("large", b > 1)
+    shares = np.array([2 * stats.t.cdf(0.05, 10) - 1, stats.t.sf(1, 10)])
+    found = flat(pe.solve(model).mean(["negligible", "large"]))
+    assert_allclose((found - shares) / np.sqrt(shares * (1 - shares)), 0, atol=1e-3)
+
+
+def test_only_the_sum_of_two_variances_is_known():
+    y = noise(400)
+    with pm.Model() as model:
+        pm.Normal(
+            "y", pm.HalfNormal("a") * pm.Normal("z", shape=400), pm.HalfNormal("b"), observed=y
+        )
+    # In polar coordinates the angle is uniform, and independent of the radius.
+    radius = np.linspace(0.7, 1.4, 2001)
+    log_weight = -399 * np.log(radius) - y @ y / radius**2 / 2 - radius**2 / 2
+    weight = np.exp(log_weight - log_weight.max())
+    mean = np.average(radius, weights=weight) * 2 / np.pi
+    sd = np.sqrt(np.average(radius**2, weights=weight) / 2 - mean**2)
+    posterior = pe.solve(model)
+    assert_allclose(posterior.summary(["a", "b"])[["mean", "sd"]], [[mean, sd]] * 2, atol=1e-3 * sd)
+    draws = posterior.sample(random_seed=0)["posterior"]
+    angle = np.arctan2(draws["a"], draws["b"]).to_numpy().ravel()
+    assert stats.kstest(angle * 2 / np.pi, "uniform").pvalue > 1e-3
+
+
+def test_rows_of_very_different_weights():
+    y = noise(6)
+    with pm.Model() as model:
+        total = pm.Normal("a", shape=6) + pm.Normal("b", 0, 3, shape=6)
+        pm.Normal("y", total, 1e-9, observed=y)
+    assert_six_digits(pe.solve(model), np.append(y / 10, 0.9 * y), 0.9**0.5)

@@ -236,3 +236,51 @@ def test_the_estimator_is_refused_where_the_mean_is_not_linear():
     for model in (hierarchy(), hierarchy(y=np.exp(Y), known=True, family=pm.LogNormal), lagged):
         with pytest.raises(pe.UnsupportedModelError, match="not linear in the observations"):
             pe.solve(model).estimator()
+
+
+def labelled(link):
+    with pm.Model(coords={"g": list("abc")}):
+        z = pm.Normal("z", 0, 5, dims="g")
+        mu = link(z, pm.Data("u", [0.0, 10, 20], dims="g"))[pm.Data("i", [0, 1, 2])]
+        pm.Normal("y", mu, 0.1, observed=[-3.0, 0, 3])
+        return pe.solve()
+
+
+def test_containers_follow_their_labels():
+    posterior = labelled(lambda z, u: z + u)
+    moved = posterior.predict({"i": [0]}, coords={"g": list("cba")})
+    assert_allclose(moved.summary(), posterior.predict({"i": [2]}).summary())
+
+
+@pytest.mark.parametrize(
+    ("link", "labels"),
+    [
+        (lambda z, u: z - z.mean(), "abcd"),
+        (lambda z, u: z - z.mean(), "c"),
+        (lambda z, u: z.cumsum(), "d"),
+        (lambda z, u: z + u, "abd"),
+    ],
+)
+def test_coords_that_would_change_what_a_prediction_means(link, labels):
+    with pytest.raises(pe.SolveError, match="cannot be predicted"):
+        labelled(link).predict({"i": [0]}, coords={"g": list(labels)})
+
+
+def test_latents_of_fitted_rows_are_not_lent_to_new_ones():
+    with pm.Model():
+        x = pm.Data("x", X)
+        pm.Normal("y", pm.Normal("b") * x + pm.Normal("u", shape=x.shape[0]), 1, observed=Y)
+        with pytest.raises(pe.SolveError, match="do not start with the fitted ones"):
+            pe.solve().predict({"x": np.ones(20)})
+
+
+def test_a_prediction_keeps_its_own_inputs_and_checks_its_scale():
+    with pm.Model():
+        x = pm.Data("x", [1.0, 2, 3])
+        pm.Normal("y", pm.Normal("b") * x, pm.HalfNormal("s") * x, observed=[1.0, 3, 2])
+        posterior, buffer = pe.solve(), np.ones(1)
+    predictive = posterior.predict({"x": buffer})
+    buffer[0] = -2
+    assert_allclose(flat(predictive.mean()), posterior.mean()["b"], atol=1e-3)
+    with pytest.raises(pe.SolveError, match="must be positive"):
+        posterior.predict({"x": buffer})

@@ -211,3 +211,21 @@ def test_impostor_is_not_gaussian(name):
     structure = pe.detect(through(NONLINEAR[name]))
     assert structure.hyperparameters == ("x",)
     assert structure.method != "closed-form"
+
+
+def test_two_lookups_by_one_index_are_told_apart():
+    with pm.Model() as model:
+        k, table = pm.Categorical("k", [0.1, 0.1, 0.8]), pt.as_tensor(A)
+        pm.Deterministic("d", pm.Normal("b", 1, 0.01) * (table[k] - table[:, k]))
+    np.testing.assert_allclose(pe.solve(model).mean("d")["d"], [0.1, 0.1, 0.8] @ (A - A.T))
+
+
+def test_a_scan_whose_gradient_is_overridden():
+    def link(x):
+        return scan(
+            lambda e, s: 0.5 * pytensor.gradient.disconnected_grad(s) + e,
+            sequences=[pt.tile(x[0], 10)],
+            outputs_info=[pt.zeros(())],
+        )
+
+    assert_closed_form(through(link))

@@ -218,3 +218,14 @@ def test_damaged_and_newer_files(tmp_path):
         file.attrs["format_version"] = 2
     with pytest.raises(pe.InvalidModelError, match="Upgrade"):
         pe.load(path, build())
+
+
+def test_new_labels_in_another_order():
+    with pm.Model(coords={"g": list("ac")}):
+        z = pm.Normal("z", pm.Data("u", [0.0, 20], dims="g"), 1, dims="g")
+        pm.Normal("y", z[pm.Data("i", [0, 1])], 1, observed=pm.Data("r", [2.0, 22]))
+        posterior = pe.solve()
+    swapped = posterior.update({"i": [0], "r": [24.0]}, coords={"g": list("ca")})
+    assert_allclose(swapped.mean()["z"], [22, 1])
+    grown = posterior.update({"i": [1], "r": [8.0], "u": [0, 10, 20]}, coords={"g": list("abc")})
+    assert_allclose(grown.mean()["z"], [1, 9, 21])

@@ -95,7 +95,7 @@ class Linearity:
             return 1
         if node.op == "square" and degree == 2:
             return 1
-        name = str(node.info).rstrip("′").split(" over axes")[0]
+        name = node.label.split(" over axes")[0]
         self.hold(node.deps, _WORDS.get(name, name), place)
         return degree
 

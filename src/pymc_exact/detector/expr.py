@@ -8,6 +8,7 @@ evaluated for a batch of points at once, on a leading axis that constants lack.
 import hashlib
 import itertools
 import math
+import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -320,7 +321,9 @@ def opaque(
                     )
             return np.stack(results)
 
-        return Expr("opaque", args, shape, evaluate, label + "′" * which)
+        node = Expr("opaque", args, shape, evaluate, label)
+        node._digest = uuid.uuid4().bytes  # nothing shows that two black boxes are the same
+        return node
 
     return [output(k, np.shape(out)) for k, out in enumerate(function(*examples))]
 

@@ -10,14 +10,16 @@ from pymc.distributions import transforms
 from pymc.distributions.distribution import support_point
 from pymc.distributions.truncated import TruncatedRV
 from pytensor.graph.basic import Variable
+from pytensor.tensor.random.op import RandomVariable
 
 from pymc_exact.detector import algebra as al
+from pymc_exact.detector import coordinates, named_dims, smoothness
 from pymc_exact.detector import expr as ex
-from pymc_exact.detector import named_dims
-from pymc_exact.detector.expr import Program, Value, symbolic
+from pymc_exact.detector.expr import Expr, Program, Value, symbolic
 from pymc_exact.detector.trace import Tracer
 from pymc_exact.gaussian.arrays import Array
 
+_LOCATION_SCALE = ("Normal", "LogNormal", "StudentT", "Laplace", "Cauchy", "Logistic")
 _FREE = " unconstrained"
 
 
@@ -32,6 +34,8 @@ class Hyperparameter:
     """The unconstrained value, as a function of the natural one."""
     support: Array | None = None
     restricted: bool = False
+    by_shares: bool = False
+    """Whether it is a long simplex, which gets an axis for every share."""
 
     @property
     def name(self) -> str:
@@ -55,7 +59,8 @@ def is_zero_sum(transform: Any, axes: tuple[int, ...]) -> bool:
 def describe(tracer: Tracer, rv: Variable, transform: Any) -> Hyperparameter:
     """How to cover all the values of a free variable."""
     plain, value = named_dims.plain(rv)[0], tracer(rv)
-    if not rv.dtype.startswith("float"):
+    base = getattr(plain.owner.op, "base_rv_op", rv)  # PyMC may hold a truncated count as a float
+    if not (rv.dtype.startswith("float") and base.dtype.startswith("float")):
         return Hyperparameter(rv, value, support=_support(tracer, plain))
     usual = transforms._default_transform(plain.owner.op, plain)
     restricted = transform is not None and transform.name != getattr(usual, "name", "")
@@ -68,6 +73,8 @@ def describe(tracer: Tracer, rv: Variable, transform: Any) -> Hyperparameter:
         transform = transform or usual
         if transform is transforms.circular:
             transform = transforms.Interval(-np.pi, np.pi)
+    if transform is transforms.simplex and value.ndim == 1 and value.size > 4:
+        return Hyperparameter(rv, value, transform, value, restricted=restricted, by_shares=True)
     free = value if transform is None else tracer(transform.forward(rv, *rv.owner.inputs))
     return Hyperparameter(rv, value, transform, free, restricted=restricted)
 
@@ -79,7 +86,7 @@ def _support(tracer: Tracer, rv: Variable) -> Array:
     given = [tracer(p) for p in (rv.owner.inputs if truncated else op.dist_params(rv.owner))]
     if truncated:
         low, high = [value for value in given if value is not None][-2:]
-        low = 0 if not symbolic(low) and np.isinf(low).all() and "Laplace" not in name else low
+        low = 0 if not symbolic(low) and np.isinf(low).all() and "Discrete" not in name else low
     elif name == "Categorical":
         low, high = 0, given[0].shape[-1] - 1
     elif name == "Bernoulli":
@@ -113,6 +120,7 @@ class Space:
         self.names = [h.name for h in variables for _ in range(h.axes)]
         self.logarithmic = np.zeros(len(self.names), bool)
         self.start = np.zeros(len(self.names))
+        held = sum(h.value.deps for h in variables)
         axis, column, typical = 0, 0, dict[str, Array]()
         for h in variables:
             if h.support is not None:
@@ -123,9 +131,11 @@ class Space:
                 )
                 continue
             place, axis = slice(axis, axis + h.axes), axis + h.axes
-            self._parts.append((h, place, _constrain(tracer, h)))
+            outputs, start = _own_coordinates(tracer, h, held) or (None, np.nan)
+            outputs = outputs or (h.transform and _by_transform(tracer, h))
+            self._parts.append((h, place, Program(outputs) if outputs else None))
             self.logarithmic[place] = h.transform is not None and "zerosum" not in h.transform.name
-            self.start[place] = _typical(tracer, h, typical)
+            self.start[place] = _typical(tracer, h, typical) if np.isnan(start) else start
             typical[h.name] = self._natural(self._parts[-1], self.start[None], typical)[0]
         self.steps = self._prior.nodes
         self.work = self._prior.work + 20 * len(self.names)
@@ -150,37 +160,41 @@ class Space:
                 jacobian += log_slope
         return values, jacobian
 
+    def smoothness(self, steps: Sequence[Expr], comparisons: bool = True) -> int:
+        """0 if some steps may jump as θ moves, 1 if they may kink, and otherwise 2."""
+        continuous = [h for h in self.variables if h.support is None]
+        positive = [h for h in continuous if getattr(h.transform, "name", "") == "log"]
+        bits = [sum(h.value.deps for h in group) for group in (continuous, positive)]
+        return smoothness.order(steps, bits[0], bits[1], comparisons)
+
     def log_prior(self, values: dict[str, Array], count: int) -> Array:
         """The log prior density in natural coordinates."""
         return sum(self._prior(values, count), np.zeros(count))
 
 
-def _constrain(tracer: Tracer, h: Hyperparameter) -> Program | None:
-    if h.transform is None:
-        return None
+def _own_coordinates(
+    tracer: Tracer, h: Hyperparameter, held: int
+) -> tuple[list[Value], float] | None:
+    """The natural value and log Jacobian, and where to start, if not by PyMC's transform."""
+    op, free = h.rv.owner.op, ex.variable(_FREE, h.free.shape, 0)
     if isinstance(h.transform, transforms.CholeskyCovPacked) and h.rv.ndim == 1:
-        return Program(_by_spread_and_angle(ex.variable(_FREE, h.free.shape, 0)))
+        return coordinates.by_spread_and_angle(free), np.nan
+    if h.by_shares:
+        return coordinates.by_log_shares(free), -np.log(free.size)
+    family = getattr(op, "_print_name", ("",))[0]
+    if family in _LOCATION_SCALE and isinstance(op, RandomVariable) and not h.restricted:
+        location, scale = map(tracer, op.dist_params(h.rv.owner)[-2:])
+        if symbolic(scale) and not (ex.deps(location) | scale.deps) & ~held:
+            return coordinates.non_centred(free, location, scale, family == "LogNormal"), 0.0
+    return None
+
+
+def _by_transform(tracer: Tracer, h: Hyperparameter) -> list[Value]:
     inputs = h.rv.owner.inputs
     like = h.transform.forward(h.rv, *inputs)
     free = tracer.placeholder(like, ex.variable(_FREE, h.free.shape, 0))
     value = tracer(h.transform.backward(free, *inputs))
-    return Program([value, al.total(tracer(h.transform.log_jac_det(free, *inputs)))])
-
-
-def _by_spread_and_angle(free: Value) -> list[Value]:
-    """A packed Cholesky factor from log sds and atanh partial correlations; log Jacobian.
-
-    In PyMC's own coordinates the off-diagonal entries form a funnel with the sds.
-    """
-    rows, columns = np.tril_indices(int(np.sqrt(2 * free.size)))
-    on = rows == columns
-    log_sech = al.apply("log sech", lambda y: np.log(2) - np.logaddexp(y, -y), free)
-    logs = al.where(on, free, log_sech)
-    # Each entry has its row's sd, times the sech of each angle to its left.
-    factors = (rows[:, None] == rows) & (on | (columns < columns[:, None]))
-    length = al.apply("exp", np.exp, al.linear(factors, logs, free.shape))
-    packed = al.multiply(length, al.where(on, np.ones(()), al.apply("tanh", np.tanh, free)))
-    return [packed, al.total(al.multiply(logs, np.where(on, rows + 1.0, rows - columns)))]
+    return [value, al.total(tracer(h.transform.log_jac_det(free, *inputs)))]
 
 
 def _typical(tracer: Tracer, h: Hyperparameter, earlier: dict[str, Array]) -> Array:

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
+from pytensor.compile.builders import OpFromGraph
+from pytensor.compile.ops import ViewOp
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.replace import vectorize_graph
 
@@ -174,6 +176,11 @@ def translate(tracer: "Tracer", node: Apply, args: list[Value]) -> list[Value]:
     loop = _Loop(tracer, steps, sequences, fixed, states, list(outputs))
     real = all(state.update.dtype.startswith("float") for state in states)
     narrow = sum(state.size for state in states) <= _WIDEST_STATE
-    if steps > _SHORT and real and narrow and loop.is_linear():
+    # The recursion's coefficients come from gradients, which these Ops may override.
+    ops = {type(node.op) for node in body.apply_nodes}
+    faithful = not any(
+        op is OpFromGraph or (issubclass(op, ViewOp) and op is not ViewOp) for op in ops
+    )
+    if steps > _SHORT and real and narrow and faithful and loop.is_linear():
         return loop.solved()
     return loop.unrolled()

@@ -256,7 +256,7 @@ class Reading:
             remedy = "Use a Normal likelihood if one is adequate, or pm.sample."
             self.obstacles.append(Obstacle(others[0].name, cause, remedy))
             return
-        if (count := sum(h.axes for h in held)) > limits.MAX_HYPERPARAMETERS:
+        if (count := sum(h.axes - h.by_shares for h in held)) > limits.MAX_HYPERPARAMETERS:
             cause = (
                 f"The model has {count:,} scalar hyperparameters, and at most "
                 f"{limits.MAX_HYPERPARAMETERS} can be integrated: {'; '.join(reasons)}."

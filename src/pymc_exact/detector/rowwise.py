@@ -5,7 +5,8 @@ are followed through the graph. A marked axis may be moved, broadcast against, o
 is not the rows) indexed. Anything else mixes its entries, and is refused.
 """
 
-from collections.abc import Mapping, Sequence
+import copy
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +23,7 @@ from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 
 from pymc_exact.detector import named_dims
 from pymc_exact.detector.snapshot import Snapshot
-from pymc_exact.errors import InvalidModelError, UnsupportedModelError, quoted
+from pymc_exact.errors import InvalidModelError, SolveError, UnsupportedModelError, quoted
 
 ROWS = "the rows"
 
@@ -50,8 +51,32 @@ _VIEWS = (
 class Marks:
     """Follows marked axes through the parameters of observed variables."""
 
-    def __init__(self, snapshot: Snapshot, marked: Mapping[Variable, Mark]) -> None:
-        self.snapshot, self.marks, self.name = snapshot, dict(marked), ""
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        dims: Collection[str],
+        rows: Mapping[str, int] = {},
+        fresh: Collection[str] | None = None,
+        wording: tuple[str, str] = ("", ""),
+    ) -> None:
+        """Mark some dims of the unknowns, and the row axis of some containers.
+
+        If labels have moved, `fresh` names the containers that may index them. `wording`
+        is how a refusal starts, with {} for the variable, and ends.
+        """
+        self.snapshot, self.fresh, self.wording = snapshot, fresh, wording
+        self.name, self.lenient = "", False
+        self.marks: dict[Variable, Mark] = {}
+        for var in (*snapshot.free, *snapshot.data.values()):
+            own = snapshot.dims_of(var.name, var.ndim)
+            axes = [f"the labels of '{dim}'" if dim in dims else None for dim in own]
+            if var.name in rows:
+                axes[rows[var.name]] = ROWS
+            if any(axes):
+                self.marks[var] = tuple(axes)
+            for dim, mark in zip(own, axes, strict=True):
+                if dim and mark:
+                    self.marks[snapshot.lengths[dim]] = Lengths((mark,))
 
     def check(self, rv: Variable) -> None:
         """Refuse unless the rows of an observed variable are independent."""
@@ -85,10 +110,18 @@ class Marks:
         ]
         self._batch(operands, "its covariance")
 
-    def check_parameters(self, rv: Variable) -> None:
-        """Refuse if the parameters of a variable without new rows mix a marked axis."""
-        self.name = rv.name
-        self._follow(named_dims.plain(rv)[0].owner.inputs)
+    def check_parameters(self, var: Variable, lenient: bool = False) -> None:
+        """Refuse if a variable's value or parameters mix a marked axis.
+
+        If `lenient`, only a sum or mean over it counts as mixing.
+        """
+        self.name, self.lenient = var.name, lenient
+        inputs = [var]
+        if var in self.snapshot.values:
+            node = named_dims.plain(var)[0].owner
+            plain = isinstance(node.op, RandomVariable)
+            inputs = node.op.dist_params(node) if plain else node.inputs
+        self._follow(inputs)
 
     def by_row(self) -> list[Variable]:
         """The variables met so far that have an entry for each row."""
@@ -101,10 +134,8 @@ class Marks:
         ]
 
     def _mixes(self, why: str) -> UnsupportedModelError:
-        return UnsupportedModelError(
-            f"Batches of '{self.name}' do not add up, because {why}. Compute such columns "
-            "before passing them in, or solve with all the rows at once."
-        )
+        start, remedy = self.wording
+        return UnsupportedModelError(f"{start.replace('{}', self.name)} {why}. {remedy}")
 
     def _axes(self, var: Variable) -> Axes:
         mark = self.marks.get(var, (None,) * getattr(var.type, "ndim", 0))
@@ -121,9 +152,23 @@ class Marks:
                     if snapshot.values[var] in self.marks:
                         self.marks[var] = self.marks[snapshot.values[var]]
             if any(var in self.marks for var in node.inputs):
-                for out, mark in zip(node.outputs, self._rule(node), strict=False):
+                for out, mark in zip(node.outputs, self._passed_on(node), strict=False):
                     if any(mark.marks if isinstance(mark, Lengths) else mark):
                         self.marks[out] = mark
+
+    def _passed_on(self, node: Apply) -> Sequence[Mark]:
+        try:
+            return self._rule(node)
+        except SolveError:
+            if (
+                not self.lenient
+                or isinstance(node.op, elemwise.CAReduce)
+                or type(node.op).__name__ == "XReduce"
+            ):
+                raise
+        # A lag or a running sum keeps its operand's axes.
+        first = self.marks.get(node.inputs[0])
+        return [first] if isinstance(first, tuple) and len(first) == node.outputs[0].ndim else []
 
     def _batch(self, operands: Sequence[tuple[Variable, Axes, int, Any]], label: str) -> Axes:
         """The marks of broadcast leading axes. Each operand has some core axes, unmarked."""
@@ -168,8 +213,8 @@ class Marks:
                 for a, b in zip(inputs, node.inputs, strict=True)
                 if b in self.marks
             }
-            inner = Marks(self.snapshot, given)
-            inner.name = self.name
+            inner = copy.copy(self)
+            inner.marks, inner.fresh = given, None
             inner._follow(outputs)
             return [inner.marks.get(out, ()) for out in outputs]
         if isinstance(op, Shape):
@@ -240,6 +285,14 @@ class Marks:
             return result
         return tuple(result[kept.index(k)] if k in kept else None for k in range(ndim))
 
+    def _require_fresh(self, index: Variable, mark: str) -> None:
+        used = set(ancestors([index], self.snapshot.free))
+        sources = [name for name, var in self.snapshot.data.items() if var in used]
+        if not sources or not set(sources) <= set(self.fresh or ()):
+            raise self._mixes(
+                f"{quoted(sources) or 'a constant'} indexes {mark} in their old order"
+            )
+
     def _indexed(self, node: Apply) -> Axes:
         x, *indices = node.inputs
         marks, key = self._axes(x), subtensor.unflatten_index_variables(indices, node.op.idx_list)
@@ -256,6 +309,8 @@ class Marks:
             elif mark == ROWS or entry.dtype == "bool" or (mark and not entry.ndim):
                 raise self._mixes(f"an index picks among {mark or ROWS}")
             else:
+                if mark and self.fresh is not None:
+                    self._require_fresh(entry, mark)
                 lookups.append(
                     self._operand(entry)
                     if hasattr(entry.type, "shape")

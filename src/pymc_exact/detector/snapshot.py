@@ -8,6 +8,8 @@ import numpy as np
 import pandas as pd
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import ancestors, graph_inputs
+from pytensor.tensor.subtensor import AdvancedSubtensor
 
 from pymc_exact.errors import InvalidModelError, quoted
 from pymc_exact.gaussian.arrays import Array
@@ -35,10 +37,11 @@ class Snapshot:
         self.sampled = list(self.stored)
         """The names that draws cover by default."""
         self.attributes: dict[str, str] = {}
+        late = graph_inputs(self.deterministics, self.free)  # these are read only when asked for
         self.shared: dict[Variable, Any] = {
             var: var.get_value(borrow=True)
-            for var in (*self.data.values(), *self.lengths.values())
-            if isinstance(var, SharedVariable)
+            for var in (*self.data.values(), *self.lengths.values(), *late)
+            if isinstance(var, SharedVariable) and hasattr(var.type, "dtype")
         }
 
     def value_of(self, name: str) -> Array:
@@ -59,7 +62,7 @@ class Snapshot:
             raise TypeError(f"Data must be a dict or a DataFrame, not {type(data).__name__}")
         found = {name: data[name] for name in self.data if name in data.columns}
         if not found:
-            raise InvalidModelError(f"No column is named after a pm.Data: {quoted(self.data)}.")
+            raise InvalidModelError(f"No column is named after a pm.Data. {self._containers()}")
         for name, column in found.items():
             if column.ndim < self.data[name].ndim and len(column):  # a list in each cell
                 found[name] = column.tolist()
@@ -94,15 +97,44 @@ class Snapshot:
             if dim in other.coords and len(other.coords[dim]) != length:
                 del other.coords[dim]
         other.coords |= labels
+        for dim in set().union(*self.relabelled(other)) & set(labels) & set(self.coords):
+            # Containers that were not given follow their labels, or are left with no entries.
+            places = pd.Index(self.coords[dim], tupleize_cols=False).get_indexer_for(labels[dim])
+            for name, var in self.data.items():
+                if name not in data and var in self.shared and dim in self.dims_of(name):
+                    axis, values = self.dims_of(name).index(dim), other.shared[var]
+                    known = (places >= 0).all() and values.shape[axis] == len(self.coords[dim])
+                    other.shared[var] = values.take(places[: None if known else 0], axis)
         return other
+
+    def relabelled(self, other: "Snapshot") -> tuple[set[str], set[str]]:
+        """The unknowns' dims that gain labels at the end there, and that change otherwise."""
+        appended, reordered = set[str](), set[str]()
+        for dim in {dim for rv in self.free for dim in self.dims_of(rv.name) if dim}:
+            old, new = self.coords.get(dim), other.coords.get(dim)
+            if old is None or new is None:
+                if self.shared.get(self.lengths[dim]) != other.shared.get(self.lengths[dim]):
+                    appended.add(dim)
+            elif old is not new and tuple(old) != tuple(new):
+                (appended if tuple(old) == tuple(new)[: len(old)] else reordered).add(dim)
+        return appended, reordered
+
+    def _containers(self) -> str:
+        if self.data:
+            return f"The model has {quoted(self.data)}."
+        if self.attributes:
+            return "A Bambi model has none: use its own predict(idata, data=...)."
+        return "The model has none: wrap the data in pm.Data."
 
     def _container(self, name: str) -> Variable:
         if self.data.get(name) not in self.shared:
-            raise InvalidModelError(
-                f"The model has no pm.Data called '{name}'. "
-                + (f"It has {quoted(self.data)}." if self.data else "Wrap it in pm.Data.")
-            )
+            raise InvalidModelError(f"There is no pm.Data called '{name}'. {self._containers()}")
         return self.data[name]
+
+    def _is_index(self, name: str) -> bool:
+        steps = ancestors([*self.observed, *self.deterministics])
+        lookups = (v.owner for v in steps if v.owner and isinstance(v.owner.op, AdvancedSubtensor))
+        return any(self.data[name] in node.inputs[1:] for node in lookups)
 
     def _converted(self, name: str, given: Any) -> Array:
         """New contents for a container, of its own kind and number of axes."""
@@ -110,7 +142,7 @@ class Snapshot:
         try:
             if isinstance(given, pd.Series | pd.DataFrame):
                 given = given.to_numpy(float, na_value=np.nan)
-            value = np.ma.filled(np.asanyarray(given, float), np.nan)
+            value = np.ma.filled(np.array(given, float, subok=True), np.nan)
         except (TypeError, ValueError) as error:
             raise InvalidModelError(f"'{name}' must hold numbers: {error}") from None
         if not value.size and value.ndim < old.ndim:
@@ -128,6 +160,11 @@ class Snapshot:
         if not (value == np.round(value)).all():
             raise InvalidModelError(
                 f"'{name}' holds integers in the model, but was given NaN or fractions. "
-                "If it is a measurement, build the model with floats."
+                "Drop rows whose index is missing, or build a measurement's container with floats."
+            )
+        if (value == -1).any() and old.min(initial=0) >= 0 and self._is_index(name):
+            raise InvalidModelError(
+                f"'{name}' is an index and has -1, which is how pandas codes a category that it "
+                "has not seen. Give each new group an index of its own, and a label in coords=."
             )
         return value.astype(bool if old.dtype.kind == "b" else np.int64)

@@ -85,12 +85,13 @@ def sample(
     var_names: Names = None,
     log_likelihood: bool = False,
     progressbar: bool = True,
+    tolerance: float | None = None,
     **options: Any,
 ) -> xr.DataTree:
     """Independent draws from the exact posterior, in place of `pm.sample`.
 
     Options that only steer MCMC, such as `tune`, `cores` and `target_accept`, are
-    accepted and have no effect. See `Posterior.sample` for the rest.
+    accepted and have no effect. See `solve` and `Posterior.sample` for the rest.
     """
     conversion = dict(options.pop("idata_kwargs", None) or {})
     log_likelihood = bool(conversion.pop("log_likelihood", log_likelihood))
@@ -100,7 +101,7 @@ def sample(
     for name in (options.keys() - _MCMC_OPTIONS - {"quiet"}) | conversion.keys():
         raise TypeError(f"sample() got an unexpected keyword argument '{name}'")
     with workers.job("Solving", progressbar):
-        return Posterior(Fit(_problem(model))).sample(
+        return Posterior(Fit(_problem(model), tolerance)).sample(
             draws,
             chains=4 if chains is None else chains,
             random_seed=random_seed,

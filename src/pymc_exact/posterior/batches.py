@@ -1,6 +1,6 @@
 """One batch of rows, proven to add up and then compressed; and the merging of batches."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,13 +11,15 @@ from pytensor.graph.traversal import ancestors
 from pymc_exact.detector import expr as ex
 from pymc_exact.detector.equations import Equations, Share
 from pymc_exact.detector.reading import Reading
-from pymc_exact.detector.rowwise import ROWS, Lengths, Mark, Marks
+from pymc_exact.detector.rowwise import Marks
 from pymc_exact.detector.snapshot import Snapshot
 from pymc_exact.detector.table import Table
 from pymc_exact.errors import InvalidModelError, UnsupportedModelError, quoted
 from pymc_exact.gaussian.arrays import Array
 from pymc_exact.posterior import growth
 from pymc_exact.posterior.problem import Evidence, Problem
+
+EXAMPLE_ROWS = 8
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Summary:
 
     evidence: Evidence
     example: dict[str, Array]
-    """One row of each container, which keeps the model readable without the rest."""
+    """A few rows of each container, which keep the model readable without the rest."""
 
     def problem(self, snapshot: Snapshot) -> Problem:
         """The model, with this in place of the rows of the variables that it covers."""
@@ -41,7 +43,9 @@ def merge(*summaries: Summary) -> Summary:
     for summary in summaries:
         for name, share in summary.evidence.on(table).items():
             shares.setdefault(name, []).append(share)
-        example = summary.example | {name: row for name, row in example.items() if row.size}
+        example |= {
+            k: v for k, v in summary.example.items() if k not in example or v.size > example[k].size
+        }
     merged = {name: Share.joined(parts).compressed() for name, parts in shares.items()}
     return Summary(Evidence(table, merged), example)
 
@@ -84,25 +88,20 @@ class Batch:
             k: v.take(range(v.shape[self.axes[k]])[:count], self.axes[k]) for k, v in values.items()
         }
 
-    def prove(self, grown: Collection[str] = ()) -> Marks:
-        """Refuse unless the rows add up, and earlier rows survive the growth of some dims."""
-        snapshot, marked = self.snapshot, dict[Variable, Mark]()
-        for var in (*snapshot.free, *snapshot.data.values()):
-            dims = snapshot.dims_of(var.name, var.ndim)
-            axes = [f"the labels of '{dim}'" if dim in grown else None for dim in dims]
-            if var.name in self.axes:
-                axes[self.axes[var.name]] = ROWS
-            if any(axes):
-                marked[var] = tuple(axes)
-            for dim, mark in zip(dims, axes, strict=True):
-                if dim and mark:
-                    marked[snapshot.lengths[dim]] = Lengths((mark,))
-        marks = Marks(snapshot, marked)
-        for rv in snapshot.observed:
+    def prove(self) -> Marks:
+        """Refuse unless the rows add up, and earlier rows survive any change of labels."""
+        appended, reordered = self.before.relabelled(self.snapshot)
+        remedy = "Compute such columns before passing them in, or solve with all the rows at once."
+        wording = "The batches of '{}' do not add up, because", remedy
+        fresh = self.data if reordered else None
+        marks = Marks(self.snapshot, appended | reordered, self.axes, fresh, wording)
+        for rv in self.snapshot.observed:
             if rv in self.touched:
                 marks.check(rv)
-            elif grown:
+            elif appended or reordered:
                 marks.check_parameters(rv)
+        for var in (*self.snapshot.free, *self.snapshot.potentials) if reordered else ():
+            marks.check_parameters(var)
         return marks
 
     def require_same_settings(self, old: Reading, new: Reading) -> None:
@@ -154,7 +153,9 @@ class Batch:
         named = {
             rv.name: share.compressed() for rv, share in zip(self.touched, shares, strict=True)
         }
-        return Summary(Evidence(equations.table, named), self.first_rows(self.snapshot, 1))
+        return Summary(
+            Evidence(equations.table, named), self.first_rows(self.snapshot, EXAMPLE_ROWS)
+        )
 
 
 def _row_axes(snapshot: Snapshot, names: Iterable[str]) -> dict[str, int]:

@@ -6,15 +6,13 @@ from typing import Any
 import numpy as np
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
-from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
 
 from pymc_exact.detector import expr as ex
 from pymc_exact.detector.equations import Equations, Share
 from pymc_exact.detector.expr import Value
 from pymc_exact.detector.reading import Reading
-from pymc_exact.detector.snapshot import Snapshot
 from pymc_exact.errors import InvalidModelError, UnsupportedModelError, quoted
-from pymc_exact.posterior import growth
+from pymc_exact.posterior import growth, relabelling
 from pymc_exact.posterior.fitting import Fit
 from pymc_exact.posterior.problem import Problem
 
@@ -25,13 +23,13 @@ def extend(fit: Fit, asked: Reading, data: Mapping[str, Any]) -> tuple[Problem, 
     free = fitted.snapshot.free
     in_priors = set(ancestors([v for rv in free for v in rv.owner.inputs], free))
     touched = [name for name in data if fitted.snapshot.data[name] in in_priors]
+    relabelling.require_extensions(fitted, asked, data)
     whole = _union(fitted, asked, in_priors)
     moved, picked = growth.positions(fitted, whole), growth.positions(asked, whole)
     problem = fit.problem
     if moved or touched:
         growth.require_growable(fitted, moved)
         problem = _enlarged(fit, whole, moved, touched)
-    _require_order(asked, picked)
     inputs = {name: unknown.value for name, unknown in problem.reading.unknowns.items()}
     return problem, inputs | {k: ex.gather([inputs[k]], at) for k, at in picked.items()}
 
@@ -92,38 +90,3 @@ def _enlarged(fit: Fit, whole: Reading, moved: dict[str, Any], touched: list[str
             "entries as they were, or declare the new elements before fitting."
         )
     return new
-
-
-def _require_order(asked: Reading, picked: dict[str, Any]) -> None:
-    """A running sum or total over only some of a variable's elements would mislead."""
-    bits = sum(asked.unknowns[name].bit for name in picked)
-    snapshot = asked.snapshot
-    for var in (*snapshot.observed, *snapshot.deterministics) if bits else ():
-        for step in ancestors(var.owner.inputs, snapshot.free):
-            op = type(step.owner.op).__name__ if step.owner else ""
-            if op in ("CumOp", "Scan", "XCumReduce") and ex.deps(asked.tracer(step)) & bits:
-                raise InvalidModelError(
-                    f"'{var.name}' accumulates {quoted(picked)} in order, so the coords must "
-                    "list the fitted labels as well as the new ones."
-                )
-
-
-def require_pointwise(
-    name: str, used: set[Variable], snapshot: Snapshot, data: Mapping[str, Any]
-) -> None:
-    """Refuse new inputs to a Gaussian process: the model does not tie them to the old."""
-    var = next(v for v in (*snapshot.observed, *snapshot.deterministics) if v.name == name)
-    kernels = [
-        step.owner.inputs[0]
-        for step in used
-        if step.owner and isinstance(getattr(step.owner.op, "core_op", step.owner.op), Cholesky)
-    ]
-    if type(var.owner.op).__name__ == "MvNormalRV":
-        kernels.append(var.owner.inputs[-1])
-    inputs = set(ancestors(kernels, snapshot.free))
-    if culprits := [key for key in data if snapshot.data[key] in inputs]:
-        raise UnsupportedModelError(
-            f"The covariance behind '{name}' is computed from {quoted(culprits)}, and the "
-            "model does not say how new points correlate with the fitted ones. For a "
-            "Gaussian process, add gp.conditional(...) to the model and solve it."
-        )

@@ -7,8 +7,9 @@ from pymc_exact.errors import AccuracyError, InvalidModelError, SolveError, quot
 from pymc_exact.gaussian.arrays import Array
 from pymc_exact.posterior.problem import Nodes, Problem
 from pymc_exact.quadrature.integrator import Integrator, default_tolerance
+from pymc_exact.quadrature.modes import find_modes
 from pymc_exact.quadrature.peaks import improper
-from pymc_exact.quadrature.search import PriorRange, find_modes
+from pymc_exact.quadrature.search import PriorRange
 from pymc_exact.quadrature.target import Rule, Target
 
 CLOSED_FORM_LOSS = 1e-5

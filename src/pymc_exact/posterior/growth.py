@@ -47,17 +47,6 @@ def positions(part: Reading, whole: Reading) -> dict[str, Array]:
     return found
 
 
-def changed_dims(part: Reading, whole: Reading) -> set[str]:
-    """The unknowns' dimensions that have other labels, or another length."""
-    changed = set()
-    for name, unknown in part.unknowns.items():
-        axes = part.snapshot.dims_of(name), unknown.value.shape, whole.unknowns[name].value.shape
-        for dim, few, many in zip(*axes, strict=True):
-            if dim and not np.array_equal(along(part, whole, dim, (few, many)), np.arange(many)):
-                changed.add(dim)
-    return changed
-
-
 def require_growable(fitted: Reading, moved: dict[str, Array]) -> None:
     """Only unconstrained Gaussian variables can gain or reorder elements."""
     for name in moved:

@@ -69,10 +69,11 @@ def _terms(fit: Fit, rv: Variable, codes: Array | None) -> _Terms:
     y, noise = reading.response(rv), densities.noise(reading.tracer, rv)
     pointwise = len(density.opaque) == 1 and density.opaque[0].shape == y.shape
     if reused or density.power != 1 or not (noise or pointwise):
-        why = "is also a predictor" if reused else f"is a {density.family} or has total_size"
+        why = "has total_size" if density.power != 1 else f"has the distribution {density.family}"
+        why = "is also a predictor" if reused else why
         raise UnsupportedModelError(
             f"'{rv.name}' {why}, so leaving out one of its values is not covered by loo(). "
-            "Use az.loo on sample(log_likelihood=True), or compare log_evidence()."
+            "Compare models by log_evidence()."
         )
     if noise is None:
         return _Terms(np.zeros(y.shape), density.opaque[0])

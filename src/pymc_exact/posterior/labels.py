@@ -31,7 +31,7 @@ class Labels:
             index = pd.Index(np.arange(length))
             if len(labels) == length > 0:
                 index = pd.Index(labels, tupleize_cols=False)
-                if isinstance(index.dtype, pd.StringDtype):
+                if not isinstance(index.dtype, np.dtype):  # ArviZ cannot take pandas dtypes
                     index = index.astype(object)
             self._indexes[dim, length] = index
         return self._indexes[dim, length]
@@ -44,7 +44,7 @@ class Labels:
     ) -> xr.Dataset:
         """`leading` has the coords of any axes that come before the model's own."""
         coords: dict[str, Any] = dict(leading or {})
-        extra, variables = list(coords), {}
+        extra, variables = list(coords), dict[str, Any]()
         for name, array in arrays.items():
             dims = self.dims(name, array.ndim - len(extra))
             for axis, length in enumerate(array.shape[len(extra) :]):
@@ -52,6 +52,7 @@ class Labels:
                     dims[axis] = f"{name}_dim_{axis}"  # it does not match the dim it names
                 coords[dims[axis]] = self.index(dims[axis], length)
             variables[name] = xr.Variable(extra + dims, array, fastpath=True)
+        variables = _with_consistent_axes(variables, len(extra))
         # A container may share its name with its own dimension.
         variables = {k: v for k, v in variables.items() if k not in coords}
         indexes = {
@@ -68,3 +69,15 @@ class Labels:
         dims = zip(self.dims(name, len(shape)), shape, strict=True)
         axes = [[str(label) for label in self.index(*dim).to_numpy()] for dim in dims]
         return [f"{name}[{', '.join(at)}]" for at in itertools.product(*axes)]
+
+
+def _with_consistent_axes(
+    variables: dict[str, xr.Variable], leading: int
+) -> dict[str, xr.Variable]:
+    """Put first any variable whose dims would otherwise be introduced in another order.
+
+    ArviZ 1.3 mislabels the rows of such a variable in `az.summary`.
+    """
+    met = list(dict.fromkeys(dim for v in variables.values() for dim in v.dims))
+    first = [k for k, v in variables.items() if list(v.dims) != sorted(v.dims, key=met.index)]
+    return {name: variables[name] for name in first} | variables if leading > 1 else variables

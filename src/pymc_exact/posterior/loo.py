@@ -70,7 +70,9 @@ def _group_codes(fit: Fit, groups: Any, shapes: dict[str, tuple[int, ...]]) -> t
     snapshot = fit.problem.reading.snapshot
     if isinstance(groups, str):
         if groups not in snapshot.data:
-            raise InvalidModelError(f"The model has no pm.Data called '{groups}'.")
+            raise InvalidModelError(
+                f"There is no pm.Data called '{groups}'. Pass the labels themselves."
+            )
         groups = snapshot.value_of(groups)
     given, total = np.asarray(groups), sum(int(np.prod(s)) for s in shapes.values())
     shape = next(iter(shapes.values()), ())
@@ -114,7 +116,7 @@ def _integrate(fit: Fit, units: Holdouts) -> tuple[Array, Array, Array]:
     first = [level.size for level in family].index(settled.size) - (settled.family != "sobol")
     left_out, within = np.full((2, units.count), np.nan)
     todo = np.arange(units.count)
-    for step, level in enumerate(family[first : first + (8 if settled.family == "sobol" else 4)]):
+    for step, level in enumerate(family[first : first + 4]):
         depth = settled.depth * (2 if step > 1 and level.grows else 1)
         if (stage := integrator.stage(dataclasses.replace(level, depth=depth))) is None:
             break
@@ -127,7 +129,9 @@ def _integrate(fit: Fit, units: Holdouts) -> tuple[Array, Array, Array]:
             left_out[some] = found
             unsure.append(some[~(doubt <= _TOLERANCE)])
         todo = np.concatenate(unsure) if unsure else todo
-        if len(todo) <= (_FEW_REFITS if step > 1 else 0):
+        if len(todo) <= (_FEW_REFITS if step > 1 else 0) or (
+            level.family == "sobol" and len(todo) < 2 ** (step + 1)
+        ):
             break
     return left_out, within, todo
 

@@ -17,10 +17,10 @@ from pymc_exact.detector import expr as ex
 from pymc_exact.detector.expr import Program, Value
 from pymc_exact.detector.reading import Reading, blaming
 from pymc_exact.detector.trace import Tracer
-from pymc_exact.errors import InvalidModelError, UnsupportedModelError, quoted
+from pymc_exact.errors import InvalidModelError, SolveError, UnsupportedModelError, quoted
 from pymc_exact.gaussian.arrays import Array
 from pymc_exact.posterior import draws as drawing
-from pymc_exact.posterior import extension
+from pymc_exact.posterior import extension, relabelling
 from pymc_exact.posterior.distribution import Distribution, Names, chosen
 from pymc_exact.posterior.draws import Seed
 from pymc_exact.posterior.fitting import Fit
@@ -116,6 +116,9 @@ class Predictive(Distribution):
                     "pm.sample_posterior_predictive takes the result of sample()"
                 )
             shape = self._shape(rv, np.broadcast_shapes(*shapes))
+            scalar = noise is not None and not noise.correlated
+            if scalar and (Program(parameters[1:])(self._fit.nodes.values, 1)[0] <= 0).any():
+                raise ValueError("its scale must be positive")
         for node in ex.ancestry(parameters):
             if any(isinstance(a, np.ndarray) and np.isnan(a).any() for a in node.args):
                 bad = [k for k in self._data if not np.isfinite(snapshot.value_of(k)).all()]
@@ -151,7 +154,9 @@ class Predictive(Distribution):
             raise InvalidModelError(
                 f"Predicting '{name}' also needs new values for {quoted(stale)}."
             )
-        extension.require_pointwise(name, used, snapshot, self._data)
+        var, fitted = self._variables[name], self._fit.problem.reading.snapshot
+        relabelling.require_pointwise(var, used, snapshot, self._data)
+        relabelling.require_meaning(var, fitted, snapshot, self._data)
         for rv in snapshot.observed:
             if rv in used:
                 self._declare(rv)
@@ -182,6 +187,22 @@ class Predictive(Distribution):
         with blaming(name, "cannot be predicted at the new data"):
             return self._tracer(var)
 
+    def _is_usable(self, name: str) -> bool:
+        """Whether a Deterministic can be computed, and without a response that is stale."""
+        snapshot = self._snapshot
+        responses = set(ancestors([snapshot.values[rv] for rv in snapshot.observed]))
+        if any(
+            v in responses & self._uses[name]
+            for k, v in snapshot.data.items()
+            if k not in self._data
+        ):
+            return False
+        try:
+            self._value(name)
+        except SolveError:
+            return False
+        return True
+
     def _names(self, var_names: Names) -> list[str]:
         return chosen(var_names, self._default, self._variables)
 
@@ -209,11 +230,7 @@ class Predictive(Distribution):
         var_names: Names = None,
     ) -> xr.DataTree:
         """Independent joint draws, in the group `predictions`."""
-        responses = set(ancestors([self._snapshot.values[rv] for rv in self._snapshot.observed]))
-        stale = {
-            v for k, v in self._snapshot.data.items() if v in responses and k not in self._data
-        }
-        usual = [k for k in self._affected if k in self._default or not self._uses[k] & stale]
+        usual = [name for name in self._affected if name in self._default or self._is_usable(name)]
         with workers.job("Drawing"):
             outputs = {k: self._value(k) for k in chosen(var_names, usual, self._variables)}
             rng, shape = drawing.generator(random_seed), (chains, draws)

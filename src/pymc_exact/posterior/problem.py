@@ -7,7 +7,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from pymc_exact import workers
-from pymc_exact.detector import densities
+from pymc_exact.detector import densities, smoothness
 from pymc_exact.detector import expr as ex
 from pymc_exact.detector.densities import Density
 from pymc_exact.detector.equations import Equations, Share
@@ -191,9 +191,9 @@ class Problem:
         """The posterior of θ, for the integrator."""
         space = self.space
         steps = self.table.program.nodes
-        only_scales = space.logarithmic.all() and all(map(_is_tame, steps))
-        kinks = [node for node in space.steps + ([] if only_scales else steps) if _has_kink(node)]
-        continuous = sum(h.value.deps for h in space.variables if h.support is None)
+        only_scales = bool(space.logarithmic.all()) and smoothness.only_scales(steps)
+        smooth = space.smoothness(space.steps, comparisons=False) == 2
+        smooth &= space.smoothness(steps, comparisons=not only_scales) >= 2 - only_scales
         return Target(
             self.log_density,
             partial(self.log_density, quick=True),
@@ -204,8 +204,8 @@ class Problem:
             space.logarithmic,
             len(space.states),
             self.work,
-            bool(only_scales),
-            not any(node.deps & continuous for node in kinks),
+            only_scales,
+            smooth,
         )
 
     def evidence(self) -> Evidence:
@@ -215,26 +215,6 @@ class Problem:
             source = Problem(self.reading, substitute=False)
         shares = {k: v for k, v in source.shares.items() if k not in self.reading.unknowns}
         return Evidence(source.table, shares)
-
-
-def _is_tame(node: ex.Expr) -> bool:
-    """Whether a step is of the kind that scales and covariance kernels are made of."""
-    if node.op not in ("map", "opaque"):
-        return True
-    tame = ("exp", "sqrt", "pow", "log", "abs", "sign", "reciprocal", "clip")
-    return node.label in tame or (
-        node.size <= 32 and node.label not in ("sin", "cos", "tan") and not _has_kink(node)
-    )
-
-
-def _has_kink(node: ex.Expr) -> bool:
-    """Whether a step may break smoothness. A switch to -inf only restates a support."""
-    if node.op == "where":
-        branches = node.args[1:]
-        endless = any(not ex.symbolic(b) and not np.isfinite(b).all() for b in branches)
-        return ex.symbolic(node.args[0]) and not endless
-    rough = ("abs", "maximum", "minimum", "clip", "floor", "ceil", "round", "mod", "max ", "min ")
-    return node.op in ("opaque", "take") or node.label.startswith(rough)
 
 
 def _usable(height: Array) -> Array:

@@ -119,7 +119,9 @@ class Group:
         evaluate = self._natural if natural else self.conditional
         if self.fit.integrator is None:
             return Moments(self.fit.rule, *evaluate(self.fit.rule))
-        return self.fit.integrator.expect(evaluate, quoted(self.places))[1]
+        steps = ex.ancestry(v for q in self.quantities for v in (q.value, q.noise))
+        smoothness = self.problem.space.smoothness(steps)
+        return self.fit.integrator.expect(evaluate, quoted(self.places), smoothness)[1]
 
     @cached_property
     def moments(self) -> Moments:
@@ -164,6 +166,7 @@ class Group:
                 (np.flatnonzero(~lumpy), mixture[~lumpy]) if lumpy.any() else (slice(None), mixture)
             )
         alone = quantity in self.fixed and quantity.noise is None
+        alone &= self.problem.space.smoothness(ex.ancestry([quantity.value])) > 0
         if alone and integrator.settled[0].grids and lumpy.sum() <= _FEW:
             for element in np.flatnonzero(lumpy):
                 yield element[None], self._continuous(name, int(element) + (only or 0))

@@ -38,7 +38,7 @@ def _probe(
     nodes = problem.at(values, count, 1e-9)
     mean, equations = nodes.conditional.mean(), problem.equations
     means = [equations.reader(k)(nodes.table, mean)[0].ravel() for k in sorted(equations.slots)]
-    # A streamed fit keeps one row of data, on which its likelihood can be compared.
+    # A streamed fit keeps a few rows of data, on which its likelihood can be compared.
     x = np.ones((equations.size, count))
     for name, slots in equations.slots.items():
         x[slots.ravel()] = np.cos(sum(name.encode()) + np.arange(slots.size))[:, None]

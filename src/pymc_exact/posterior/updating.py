@@ -13,7 +13,7 @@ from pymc_exact.detector.snapshot import Snapshot
 from pymc_exact.detector.table import Table
 from pymc_exact.errors import InvalidModelError, SolveError
 from pymc_exact.posterior import growth
-from pymc_exact.posterior.batches import Batch, Summary, merge
+from pymc_exact.posterior.batches import EXAMPLE_ROWS, Batch, Summary, merge
 from pymc_exact.posterior.problem import Evidence, Problem
 
 _FAN_IN = 8
@@ -30,13 +30,13 @@ def update(
     moved = growth.positions(fitted, reading)
     growth.require_growable(fitted, moved)
     batch.require_same_settings(fitted, reading)
-    new = batch.compress(fitted, batch.prove(growth.changed_dims(fitted, reading)))
+    new = batch.compress(fitted, batch.prove())
 
     table = Table()
     places = growth.indices(old.equations, Equations(reading, substitute=False), moved)
     shares = old.evidence().on(table, places)
     kept = Evidence(table, {rv.name: shares[rv.name] for rv in batch.snapshot.observed})
-    summary = merge(new, Summary(kept, batch.first_rows(fitted.snapshot, 1)))
+    summary = merge(new, Summary(kept, batch.first_rows(fitted.snapshot, EXAMPLE_ROWS)))
     return summary.problem(batch.snapshot), frozenset(batch.axes)
 
 

@@ -60,6 +60,20 @@ def _quickening(gaps: list[float]) -> bool:
     return all(b < a / 4 for a, b in itertools.pairwise(recent))
 
 
+def _error(level: Level, gaps: list[float], smooth: bool) -> float:
+    """The error of a grid, from how far it and its forerunners each moved."""
+    if not smooth:  # across a kink, two grids may agree by luck
+        return 2 * max(gaps[-2:]) if gaps[1:] else np.inf
+    if not level.grows:
+        return 2 * gaps[-1]
+    if not gaps[1:]:
+        return 4 * gaps[-1]
+    # A thin arm that the nodes keep missing shows as slow or erratic progress.
+    if _quickening(gaps):
+        return max(gaps[-1], gaps[-2] / 20)
+    return 2 * max(gaps[-2:])
+
+
 def _promising(level: Level, gaps: list[float], tolerance: float) -> bool:
     """Whether to go on with a family, when there is another to try."""
     if level.grows:
@@ -92,13 +106,13 @@ class Integrator:
             sizes = [_COARSEST[size - 1] * 0.72**k for k in range(24)]
         return [Level(family, one) for one in sizes]
 
-    def _families(self) -> Iterator[tuple[str, bool]]:
+    def _families(self, smoothness: int) -> Iterator[tuple[str, bool]]:
         """The families to try in turn, and whether to give up soon on each."""
         target, size, alone = self.target, self.target.dimension, len(self.peaks) == 1
         if not size:
             yield "states", False
-        if 0 < size <= GRID_AXES:
-            if alone and target.states == 1 and target.smooth:
+        if 0 < size <= GRID_AXES and smoothness:
+            if alone and target.states == 1 and smoothness == 2:
                 skewed = self.peaks[0].nearly_gaussian[1].sum()
                 if not skewed or (skewed < size and target.work > _DEAR):
                     yield "hermite", True
@@ -203,26 +217,39 @@ class Integrator:
         halves = [outgrows(np.maximum(sign * means, 0) + sds) for sign in (1, -1)]
         return halves[0], halves[1], outgrows(means**2 + variances)
 
-    def expect(self, quantities: Quantities, names: str) -> tuple[Stage, Moments]:
-        """Means and sds to the tolerance. Those that do not exist are inf or NaN."""
+    def expect(
+        self, quantities: Quantities, names: str, smoothness: int = 2
+    ) -> tuple[Stage, Moments]:
+        """Means and sds to the tolerance. Those that do not exist are inf or NaN.
+
+        `smoothness` is 1 if the quantities may have kinks in θ, and 0 if they may jump.
+        """
+        smoothness = min(smoothness, 1 + self.target.smooth)
         diverging, best = self._diverging(quantities), np.inf
-        families = list(self._families())
-        if "settled" in vars(self) and self.settled[0].level.family == "ridge":
+        families = list(self._families(smoothness))
+        if "settled" in vars(self) and self.settled[0].level.family == "ridge" and smoothness:
             families.insert(0, ("ridge", False))
         for family, impatient in dict.fromkeys(families):
-            for stage, moments in self._refine(family, impatient, quantities, diverging):
+            for stage, moments in self._refine(
+                family, impatient, smoothness, quantities, diverging
+            ):
                 if moments.error <= self.tolerance:
                     return stage, moments
                 best = min(best, moments.error)
         reached = f"only to {best:.2g} sd" if best < np.inf else "by no rule"
         raise AccuracyError(
             f"The moments of {names} could be integrated over {quoted(self.target.names)} "
-            f"{reached}, and the tolerance is {self.tolerance:g}. Use priors with lighter "
-            "tails, fewer hyperparameters, a larger `tolerance`, or pm.sample."
+            f"{reached}, and the tolerance is {self.tolerance:g}. Pass a larger "
+            "`tolerance`, narrow their priors, fix some with pm.do, or use pm.sample."
         )
 
     def _refine(
-        self, family: str, impatient: bool, quantities: Quantities, diverging: Endless | None
+        self,
+        family: str,
+        impatient: bool,
+        smoothness: int,
+        quantities: Quantities,
+        diverging: Endless | None,
     ) -> Iterator[tuple[Stage, Moments]]:
         """Estimates with their errors, for as long as the family shows promise."""
         previous: Moments | None = None
@@ -234,11 +261,13 @@ class Integrator:
             depth, earlier, previous = stage.level.depth, previous, moments
             if family == "sobol":
                 gaps.append(moments.largest(moments.scatter(), endless))
-                crowded = moments.rule.weight @ moments.rule.weight < 1 / 300
+                crowded = moments.rule.weight @ moments.rule.weight < 1 / (
+                    300 if smoothness else 20_000
+                )
                 moments.error = gaps[-1] if crowded else np.inf
             elif earlier is not None:
                 gaps.append(moments.largest(moments.gaps(earlier), endless))
-                moments.error = self._error(level, gaps)
+                moments.error = _error(level, gaps, smoothness == 2)
             elif family != "states":
                 continue
             if moments.error <= self.tolerance:
@@ -250,19 +279,6 @@ class Integrator:
                     return
             elif impatient and not _promising(level, gaps, self.tolerance):
                 return
-
-    def _error(self, level: Level, gaps: list[float]) -> float:
-        """The error of a grid, from how far it and its forerunners each moved."""
-        if not self.target.smooth:  # across a kink, two grids may agree by luck
-            return 2 * max(gaps[-2:]) if gaps[1:] else np.inf
-        if not level.grows:
-            return 2 * gaps[-1]
-        if not gaps[1:]:
-            return 4 * gaps[-1]
-        # A thin arm that the nodes keep missing shows as slow or erratic progress.
-        if _quickening(gaps):
-            return max(gaps[-1], gaps[-2] / 20)
-        return 2 * max(gaps[-2:])
 
     def _deep_enough(
         self,

@@ -76,7 +76,7 @@ def densities(
             edges = np.arange(low - 0.5, high + 1) if discrete else np.linspace(low, high, 41)
             shares = np.histogram(values, edges)[0] / values.size / np.diff(edges)
             if widen:  # a wide prior would be invisible at its true height
-                shares *= height.max() / max(shares.max(), 1e-300) / 2
+                shares *= max(1, height.max() / max(shares.max(), 1e-300) / 3)
             axis.stairs(shares, edges, fill=True, color=colour, alpha=0.35, label=name)
         axis.plot(x, height, "o" if discrete else "-", color=EXACT, ms=3, label="exact posterior")
     figure.legend(
@@ -89,21 +89,25 @@ def densities(
 
 
 def forest(sources: Mapping[str, Mapping[str, Array]]) -> Any:
-    """Intervals from each source, side by side."""
-    import arviz as az
+    """Medians, with 50% and 90% intervals, from each source."""
+    import matplotlib.pyplot as plt
 
-    draws = next(iter(sources.values()))
-    plots = az.plot_forest(
-        {name: _tree(one) for name, one in sources.items()},
-        combined=True,
-        labels=["__variable__"],
-        labeller=_labeller(draws),
-        color=[EXACT, SAMPLED][: len(sources)],
-        backend="matplotlib",
-        figure_kwargs={"figsize": (9, 1 + 0.36 * len(draws)), "layout": "constrained"},
-    )
-    plots.add_legend("model", title="")
-    return plots.viz["figure"].item()
+    labels = list(next(iter(sources.values())))
+    figure, axis = plt.subplots(figsize=(10.8, 0.9 + 0.3 * len(labels)), layout="constrained")
+    for k, (name, draws) in enumerate(sources.items()):
+        ends = np.array([np.quantile(v, [0.05, 0.25, 0.5, 0.75, 0.95]) for v in draws.values()]).T
+        y, colour = (
+            np.arange(len(labels)) + 0.3 * k - 0.15 * (len(sources) - 1),
+            (EXACT, SAMPLED)[k],
+        )
+        axis.hlines(y, ends[0], ends[4], colour, linewidth=1)
+        axis.hlines(y, ends[1], ends[3], colour, linewidth=3, label=name)
+        axis.plot(ends[2], y, "o", color=colour, markerfacecolor="white", markersize=4)
+    axis.set_yticks(range(len(labels)), map(_short, labels))
+    axis.invert_yaxis()
+    axis.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper right", ncols=2, frameon=False)
+    return figure
 
 
 def mixing(draws: Mapping[str, Array]) -> Any:
@@ -133,8 +137,10 @@ def predictive(replicates: Mapping[str, Array], observed: Mapping[str, Array]) -
         az.from_dict(groups),
         kind="ecdf",
         num_samples=40,
-        labeller=_labeller(observed),
         backend="matplotlib",
         figure_kwargs={"figsize": (9, 3), "layout": "constrained"},
     )
-    return plots.viz["figure"].item()
+    figure = plots.viz["figure"].item()
+    for axis, name in zip(figure.axes, observed, strict=False):
+        axis.set_title(_short(name))
+    return figure

@@ -113,7 +113,11 @@ class _View:
             lambda: figures.densities(curves, sampled, "sampled", figures.SAMPLED)
         )
         yield "Marginal densities", picture, ""
-        yield "Intervals", figures.png(lambda: figures.forest(sources)), ""
+        yield (
+            "Intervals",
+            figures.png(lambda: figures.forest(sources)),
+            "Medians, with 50% and 90% intervals.",
+        )
         if sampled:
             caption = "Chains that have mixed stay close to the flat line."
             yield "Mixing", figures.png(lambda: figures.mixing(sampled)), caption
@@ -140,7 +144,7 @@ class _View:
         picture = figures.png(
             lambda: figures.densities(curves, prior, "prior", figures.PRIOR, True)
         )
-        return picture, "The prior's height is rescaled, so that both are visible."
+        return picture, "A very wide prior is drawn taller than it is, to be visible."
 
     def _predictive(self) -> tuple[str | None, str]:
         model = self.section.model

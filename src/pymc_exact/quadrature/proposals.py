@@ -1,0 +1,202 @@
+"""Maps from uniform numbers to points whose density is close to a peak's."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.interpolate import PchipInterpolator
+from scipy.special import gammaincinv, gammaln, ndtr, ndtri
+
+from pymc_exact.gaussian.arrays import Array
+from pymc_exact.gaussian.factor import LOG_2PI
+from pymc_exact.quadrature.peaks import Peak
+from pymc_exact.quadrature.target import log_sum
+
+_FREEDOM = 8
+_Z = np.linspace(-9, 9, 361)
+_KNOTS = np.linspace(-3.5, 3.5, 15)
+
+
+def _curve(z: Array, s: Array, size: int) -> Array:
+    """A smooth increasing map on `_Z`, a little wider than the knots, with long tails."""
+    smooth = PchipInterpolator(z, s + 1e-6 * np.ptp(s) * z)
+    wide = _Z * (1 + 0.3 / np.sqrt(size))
+    inside = wide.clip(z[0], z[-1])
+    beyond = wide - inside
+    ends = np.diff(smooth([[z[0], z[0] + 0.7], [z[-1] - 0.7, z[-1]]]))[:, 0] / 0.7
+    return smooth(inside) + np.where(beyond < 0, *ends) * beyond * (1 + np.abs(beyond) / 3)
+
+
+def _features(v: Array, rate: float) -> Array:
+    return np.stack([v, np.expm1(rate * v.clip(-6, 4)) / rate - v])
+
+
+@dataclass(frozen=True)
+class Warp:
+    """u = centre + root @ v, where v[k] = curve(z[k])·exp(funnel[k] @ z) + trend[k] @ f(v).
+
+    `funnel` and `trend` use only earlier axes, whose features f are v and exp(rate·v). So
+    one axis can set another's spread, or bend it as a sum of positive terms does.
+    """
+
+    centre: Array
+    root: Array
+    curves: Array
+    funnel: Array
+    trend: tuple[Array, Array, Array] | None = None
+    """Its intercepts, its slopes, and the rates."""
+
+    def __call__(self, z: Array) -> tuple[Array, Array]:
+        """The points, and the log Jacobian."""
+        position = (z - _Z[0]) / (_Z[1] - _Z[0])
+        cell, axes = position.clip(0, len(_Z) - 2).astype(int), np.arange(z.shape[1])
+        low = self.curves[axes, cell]
+        rise = self.curves[axes, cell + 1] - low
+        spread = z.clip(-3.5, 3.5) @ self.funnel.T
+        v = (low + rise * (position - cell)) * np.exp(spread)
+        features = np.zeros((2 * len(axes), len(z)))
+        for k, (middle, slopes, rate) in enumerate(zip(*self.trend or (), strict=True)):
+            v[:, k] += middle + slopes[: 2 * k] @ features[: 2 * k]
+            features[2 * k : 2 * k + 2] = _features(v[:, k], rate)
+        u = self.centre + v @ self.root.T
+        volume = np.log(rise / (_Z[1] - _Z[0])) + spread
+        return u, volume.sum(axis=1) + np.linalg.slogdet(self.root)[1]
+
+    @classmethod
+    def from_profiles(cls, peak: Peak) -> "Warp":
+        """Exact when the whitened axes are independent."""
+        size = peak.target.dimension
+        reach = peak.reach(np.linspace(0, 5.6, 15))
+        steps = np.concatenate([-reach[:, 1, :0:-1], reach[:, 0]], axis=1)
+        heights = peak.along(np.repeat(np.arange(size), steps.shape[1]), steps.ravel())
+        curves = []
+        for step, height in zip(steps, heights.reshape(steps.shape), strict=True):
+            step = step + 1e-9 * np.arange(len(step))
+            fine = np.interp(np.linspace(0, len(step) - 1, 600), range(len(step)), step)
+            log_density = PchipInterpolator(step, (height - height.max()).clip(-40))
+            mass = np.exp(log_density((fine[1:] + fine[:-1]) / 2)) * np.diff(fine)
+            levels = np.concatenate([[0], mass.cumsum() / mass.sum()])
+            curves.append(_curve(_KNOTS, np.interp(ndtr(_KNOTS), levels, fine), size))
+        return cls(peak.mode.centre, peak.mode.root, np.array(curves), np.zeros((size, size)))
+
+    @classmethod
+    def from_points(cls, u: Array, weight: Array, logarithmic: Array) -> "Warp":
+        """Fitted to weighted points, one axis after another."""
+        size, effective = u.shape[1], 1 / (weight @ weight)
+        # The axes that best predict the spread of others go first.
+        gaps = u - weight @ u
+        both = np.cov(np.hstack([gaps, np.log(np.abs(gaps) + 1e-300)]).T, aweights=weight)
+        sds = np.sqrt(both.diagonal())
+        influence = np.square(both / np.outer(sds, sds))[:size, size:] * (1 - np.eye(size))
+        sds, rates = sds[:size], np.where(logarithmic, sds[:size], 0).clip(0.05, 4)
+        sequence = np.argsort(influence.sum(axis=0) - influence.sum(axis=1) - rates / 2)
+        v, rates = (gaps / sds).T[sequence], rates[sequence]
+        features = np.concatenate([np.ones((1, len(u))), *map(_features, v, rates)])
+        cross, trend = (features * weight) @ features.T, np.zeros((size, 2 * size))
+        # A little shrinkage, since few points may carry the weight.
+        cross += np.diag(
+            cross.diagonal() * (np.arange(len(cross)) % 2 == 0) * 0.5 / effective + 1e-12
+        )
+        edge = min(3.0, float(-ndtri(8 / max(effective, 50))))
+        knots = np.linspace(-edge, edge, 7)
+        middles = np.zeros(size)
+        z, funnel, curves = np.zeros(u.shape), np.zeros((size, size)), []
+        for axis, used in enumerate(range(1, 2 * size, 2)):
+            fitted = np.linalg.solve(cross[:used, :used], features[:used] @ (weight * v[axis]))
+            trend[axis, : used - 1] = fitted[1:]
+            residual, middles[axis] = v[axis] - fitted @ features[:used], fitted[0]
+            size_of = np.log(np.abs(residual) + 1e-9)
+            slopes = (weight * (size_of - weight @ size_of)) @ z[:, :axis]
+            funnel[axis, :axis] = np.where(np.abs(slopes) > 3 / np.sqrt(effective), slopes, 0)
+            residual = residual * np.exp(-z @ funnel[axis])
+            order = residual.argsort()
+            levels = weight[order].cumsum() - weight[order] / 2
+            curves.append(_curve(knots, np.interp(ndtr(knots), levels, residual[order]), size))
+            z[:, axis] = np.interp(residual, curves[-1], _Z).clip(-3.5, 3.5)
+        root = np.diag(sds)[:, sequence]
+        return cls(weight @ u, root, np.array(curves), funnel, (middles, trend, rates))
+
+
+@dataclass(frozen=True)
+class Blend:
+    """A mixture of Student t's, for whatever shape a `Warp` leaves in z."""
+
+    shares: Array
+    centres: Array
+    roots: Array
+
+    def __call__(self, uniform: Array) -> tuple[Array, Array]:
+        """Points and their log density, from two more uniform numbers than axes."""
+        which = self.shares.cumsum()[:-1].searchsorted(uniform[:, -1])
+        z = ndtri(uniform[:, :-2]) * np.sqrt(
+            _FREEDOM / 2 / gammaincinv(_FREEDOM / 2, uniform[:, -2:-1])
+        )
+        for k, (centre, root) in enumerate(zip(self.centres, self.roots, strict=True)):
+            z[which == k] = centre + z[which == k] @ root.T
+        return z, log_sum(self._parts(z), 0)
+
+    def _parts(self, z: Array) -> Array:
+        """Each component's share times its density, in logs."""
+        size = z.shape[1]
+        constant = (
+            gammaln((_FREEDOM + size) / 2)
+            - gammaln(_FREEDOM / 2)
+            - size / 2 * np.log(_FREEDOM * np.pi)
+        )
+        parts = np.empty((len(self.shares), len(z)))
+        for k, inverse in enumerate(np.linalg.inv(self.roots)):
+            white = (z - self.centres[k]) @ inverse.T
+            parts[k] = (
+                np.log1p(np.einsum("ni,ni->n", white, white) / _FREEDOM) * -(_FREEDOM + size) / 2
+            )
+        return parts + (constant + np.log(self.shares) - np.linalg.slogdet(self.roots)[1])[:, None]
+
+    @classmethod
+    def fit(cls, z: Array, weight: Array, rng: np.random.Generator) -> "Blend":
+        """By weighted EM, with one wide component added to bound the weights."""
+        # Thin out the light points, without bias, so that a fit stays quick.
+        chance = np.minimum(1, weight * 12_000)
+        kept = rng.random(len(z)) < chance
+        z, weight = z[kept], weight[kept] / chance[kept] / (weight[kept] / chance[kept]).sum()
+        size, effective = z.shape[1], 1 / (weight @ weight)
+        count = int(np.clip(effective / (4 * size * (size + 3) / 2), 1, 24))
+        centre, covariance = weight @ z, np.atleast_2d(np.cov(z.T, aweights=weight))
+        whole = np.linalg.cholesky(covariance)
+        seeds = z[rng.choice(len(z), count, p=np.sqrt(weight) / np.sqrt(weight).sum())]
+        blend = cls(np.full(count, 1 / count), seeds, np.tile(whole, (count, 1, 1)))
+        for _ in range(10):
+            parts = blend._parts(z)
+            owned = np.exp(parts - log_sum(parts, 0)) * weight + 1e-300
+            shares = owned.sum(axis=1)
+            centres, roots = owned @ z / shares[:, None], []
+            for mine, share, middle in zip(owned, shares, centres, strict=True):
+                # A few imagined points keep a small component from collapsing.
+                gaps, doubt = z - middle, 1 / (1 + share * effective)
+                own = (gaps.T * mine) @ gaps / share
+                roots.append(
+                    np.linalg.cholesky((1 - doubt) * own * 0.9 + (doubt + 1e-9) * covariance)
+                )
+            blend = cls(shares / shares.sum(), centres, np.array(roots))
+        shares = np.sqrt(blend.shares) + 8 * blend.shares
+        return cls(
+            np.append(0.95 * shares / shares.sum(), 0.05),
+            np.vstack([blend.centres, centre]),
+            np.concatenate([blend.roots, 1.5 * whole[None]]),
+        )
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """A warp of standard normal z, or of a blend."""
+
+    warp: Warp
+    blend: Blend | None = None
+
+    def __call__(self, uniform: Array) -> tuple[Array, Array, Array]:
+        """Points as z and as u, and minus the log density of u."""
+        if self.blend:
+            z, density = self.blend(uniform)
+        else:
+            z = ndtri(uniform[:, :-2])
+            density = -(z**2 + LOG_2PI).sum(axis=1) / 2
+        u, jacobian = self.warp(z)
+        return z, u, jacobian - density
