@@ -64,11 +64,11 @@ _SPARSE: dict[type, Rule] = {
     sparse_math.SpSum: lambda node, x: al.total(
         x, None if node.op.axis is None else [node.op.axis]
     ),
-    sparse_math.AddSparseSparse: lambda node, a, b: al.add(a, b),
-    sparse_math.AddSparseDense: lambda node, a, b: al.add(a, b),
-    sparse_math.MultiplySparseSparse: lambda node, a, b: al.multiply(a, b),
-    sparse_math.MultiplySparseDense: lambda node, a, b: al.multiply(a, b),
-    sparse_math.MultiplySparseDenseVector: lambda node, a, b: al.multiply(a, b),
+    type(sparse_math.add_s_s): lambda node, a, b: al.add(a, b),
+    type(sparse_math.add_s_d): lambda node, a, b: al.add(a, b),
+    type(sparse_math.mul_s_s): lambda node, a, b: al.multiply(a, b),
+    type(sparse_math.mul_s_d): lambda node, a, b: al.multiply(a, b),
+    type(sparse_math.mul_s_v): lambda node, a, b: al.multiply(a, b),
 }
 
 
