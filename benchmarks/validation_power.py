@@ -1,13 +1,15 @@
 """The figures of docs/validation.md: false alarms, and the detection of planted faults.
 
-python benchmarks/validation_power.py
+python benchmarks/validation_power.py [faults] [alarms]
 """
 
+import sys
 from collections import Counter
 
 import numpy as np
 import nutpie
 import pymc as pm
+import threadpoolctl
 from common import table
 
 import pymc_exact as pe
@@ -16,10 +18,11 @@ SIZES = 3, 20, 100, 500
 
 
 def regression(size):
+    """Each row has two of the predictors."""
     rng = np.random.default_rng(size)
-    x = rng.normal(size=(2 * size + 20, size - 1))
+    x, column = rng.normal(size=(4 * size + 20, 2)), rng.integers(size - 1, size=(4 * size + 20, 2))
     with pm.Model() as model:
-        mean = x @ pm.Normal("beta", shape=size - 1)
+        mean = (x * pm.Normal("beta", shape=size - 1)[column]).sum(axis=1)
         pm.Normal("y", mean, pm.HalfNormal("sigma", 2), observed=rng.normal(x.sum(axis=1) / 2))
     return model
 
@@ -76,10 +79,13 @@ def detection(name, runs=50):
 
 
 if __name__ == "__main__":
-    table(
-        "Planted faults caught",
-        ("Fault", *(f"{n} unknowns" for n in SIZES)),
-        map(detection, FAULTS),
-    )
-    rows = (false_alarms(build, size) for build in (regression, hierarchy) for size in SIZES)
-    table("Correct posteriors", ("Model", "Unknowns", "Agree", "Inconclusive", "Disagree"), rows)
+    threadpoolctl.threadpool_limits(1)  # nutpie's chains already fill the cores
+    wanted = sys.argv[1:] or ["faults", "alarms"]
+    if "faults" in wanted:
+        header = "Fault", *(f"{n} unknowns" for n in SIZES)
+        table("Planted faults caught", header, map(detection, FAULTS))
+    if "alarms" in wanted:
+        rows = (false_alarms(build, size) for build in (hierarchy, regression) for size in SIZES)
+        table(
+            "Correct posteriors", ("Model", "Unknowns", "Agree", "Inconclusive", "Disagree"), rows
+        )

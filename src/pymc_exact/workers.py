@@ -18,6 +18,8 @@ from rich.console import Console
 from rich.progress import Progress, TimeElapsedColumn
 from threadpoolctl import ThreadpoolController
 
+from pymc_exact.errors import UnsupportedModelError
+
 _QUIET_SECONDS = 2.0
 
 
@@ -55,7 +57,13 @@ def job(label: str, progressbar: bool = True) -> Iterator[None]:
         stack.enter_context(np.errstate(all="ignore"))
         token = _bar.set(_bar.get() or _Bar(label, stack) if progressbar else None)
         stack.callback(_bar.reset, token)
-        yield
+        try:
+            yield
+        except MemoryError as error:
+            raise UnsupportedModelError(
+                f"There is not enough memory: {error}. Ask for fewer draws, or for fewer "
+                "variables with var_names."
+            ) from None
 
 
 def report(done: int, total: int | None) -> None:

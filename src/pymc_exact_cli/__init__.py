@@ -50,6 +50,8 @@ def _run(command: str, paths: list[str], *files: Any, **options: Any) -> None:
     except KeyboardInterrupt:
         click.echo("Interrupted.", err=True)
         code = 130
+    except BrokenPipeError:
+        raise  # click exits quietly
     except OSError as error:
         raise click.UsageError(str(error)) from error
     sys.exit(code)

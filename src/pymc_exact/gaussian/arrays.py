@@ -1,13 +1,17 @@
 """Array helpers: distinct integers, and LAPACK on stacks of matrices."""
 
+import ctypes
+import functools
 from typing import Any
 
 import numpy as np
 import scipy.linalg
+from numba.extending import get_cython_function_address
 from numpy.typing import NDArray
 
 type Array = NDArray[Any]
 
+_LARGE = 64
 EPS = float(np.finfo(float).eps)
 
 
@@ -47,9 +51,38 @@ def or_nan(function: Any, matrices: Array) -> Array:
         return np.concatenate([or_nan(function, half) for half in halves])
 
 
+@functools.cache
+def _routine(name: str) -> Any:
+    address = get_cython_function_address("scipy.linalg.cython_lapack", name)
+    return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 5)(address)
+
+
+@functools.lru_cache(4)
+def _below(size: int) -> Array:
+    return np.tri(size, k=-1, dtype=bool)
+
+
+def _in_place(name: str, matrices: Array) -> Array:
+    """A LAPACK routine on a copy of each lower triangle; NaN where it fails.
+
+    SciPy's own wrappers hold the GIL, and NumPy's copy each matrix three times.
+    """
+    out = np.array(matrices.mT, float, order="C")
+    size, status = ctypes.byref(ctypes.c_int(out.shape[-1])), ctypes.c_int()
+    for one in out.reshape(-1, *out.shape[-2:]):
+        _routine(name)(b"L", size, one.ctypes.data, size, ctypes.byref(status))
+        if status.value:
+            one[...] = np.nan
+    return out.mT
+
+
 def cholesky(matrices: Array) -> Array:
     """Lower Cholesky factors of a stack; NaN for one that is not positive definite."""
-    return or_nan(np.linalg.cholesky, matrices)
+    if matrices.shape[-1] < _LARGE:
+        return or_nan(np.linalg.cholesky, matrices)
+    lower = _in_place("dpotrf", matrices)
+    np.copyto(lower.mT, 0.0, where=_below(lower.shape[-1]))
+    return lower
 
 
 def solve_lower(lower: Array, right: Array, transposed: bool = False) -> Array:
@@ -63,9 +96,12 @@ def solve_lower(lower: Array, right: Array, transposed: bool = False) -> Array:
     if size * size * right.shape[-1] > 8000 or np.prod(stack) < size:
         lower = np.broadcast_to(lower, (*stack, size, size))
         for at in np.ndindex(stack):
+            one = lower[at]
+            by_columns = one.strides[0] <= one.strides[1]  # spare BLAS a transposed copy
             out[at] = scipy.linalg.blas.dtrsm(
-                1.0, lower[at].T, out[at].T, side=1, trans_a=transposed
-            ).T
+                1.0, one if by_columns else one.T, out[at].T, side=1,
+                lower=by_columns, trans_a=transposed != by_columns,
+            ).T  # fmt: skip
         return out
     # Many small systems: substitute one row at a time, across the whole stack.
     for j in reversed(range(size)) if transposed else range(size):
@@ -82,7 +118,7 @@ def inverse_from_lower(lower: Array) -> Array:
     if size < 24:
         inverse = solve_lower(lower, np.eye(size))
         return inverse.mT @ inverse
-    return np.stack([scipy.linalg.lapack.dpotri(one.T)[0].T for one in lower])
+    return _in_place("dpotri", lower)
 
 
 def triangle(rows: Array) -> Array:

@@ -73,7 +73,7 @@ class Factor(Conditional):
     def __init__(self, pattern: Pattern, values: Array, gross: Array) -> None:
         """Factor bordered precisions in place. `gross` is their uncancelled diagonal."""
         self.pattern, self.values, self.gross = pattern, values, gross
-        kernels.eliminate(pattern.steps, pattern.ptr, pattern.row, pattern.tail, values)
+        kernels.eliminate(pattern.steps, *pattern.layout, values)
         schur = self._tail(values)
         corner = schur[:, -1, -1].copy()
         schur[:, -1, -1] = 1e300  # the last pivot may rightly be zero or negative
@@ -178,8 +178,7 @@ class Factor(Conditional):
         dense = arrays.inverse_from_lower(self.lower[:, :-1, :-1])
         self._tail(inverse)[:, :-1, :-1] = dense
         inverse[pattern.ptr[:-1]] = 1 / self.pivots[: pattern.lead]
-        layout = pattern.ptr, pattern.row, pattern.tail
-        kernels.invert(2 * pattern.steps, *layout, self.values, inverse)
+        kernels.invert(2 * pattern.steps, *pattern.layout, self.values, inverse)
         return inverse
 
     def covariances(self, i: Array, j: Array) -> Array:

@@ -99,6 +99,8 @@ def _subtract_lanes(out: Any, i: Any, a: Any, p: Any, b: Any, q: Any) -> Any:
         to, left, right = np.uintp(i), np.uintp(p), np.uintp(q)
         if a.shape[1] == LANES:
             _subtract_eight(out, i, a, p, b, q)
+        elif out.shape[1] == 1:
+            out[to, 0] -= a[left, 0] * b[right, 0]
         elif a.shape[1] == 1:
             factor = a[left, 0]
             for k in range(out.shape[1]):
@@ -158,7 +160,9 @@ def trace_fill(start: Array, column: Array, lead: int, at: Array, row: Array) ->
 
 
 @Kernel
-def eliminate(ptr: Array, row: Array, tail: int, values: Array) -> None:
+def eliminate(
+    ptr: Array, row: Array, tail: int, entries: Array, ends: Array, values: Array
+) -> None:
     """Factor the sparse columns in place, leaving their Schur complement in the tail."""
     lead = len(ptr) - 1
     for j in range(lead):
@@ -168,40 +172,48 @@ def eliminate(ptr: Array, row: Array, tail: int, values: Array) -> None:
             _divide(values, p, values, first)
         for q in range(first + 1, end):
             if row[q] >= lead:
-                at = ptr[lead] + (row[q] - lead) * tail - lead
-                for p in range(q, end):
-                    _subtract(values, at + row[p], values, p, values, q)
-            else:
-                at = ptr[row[q]]
-                for p in range(q, end):
-                    while row[at] != row[p]:
-                        at += 1
-                    _subtract(values, at, values, p, values, q)
+                break
+            at = ptr[row[q]]
+            for p in range(q, end):
+                while row[at] != row[p]:
+                    at += 1
+                _subtract(values, at, values, p, values, q)
+    for k in range(len(entries)):
+        q = entries[k]
+        at = ptr[lead] + (row[q] - lead) * tail - lead
+        for p in range(q, ends[k]):
+            _subtract(values, at + row[p], values, p, values, q)
 
 
 @Kernel
-def invert(ptr: Array, row: Array, tail: int, values: Array, inverse: Array) -> None:
+def invert(
+    ptr: Array, row: Array, tail: int, entries: Array, ends: Array, values: Array, inverse: Array
+) -> None:
     """Takahashi's recursion: the inverse on L's pattern.
 
     `inverse` arrives with its tail filled in, 1 / L_jj on the sparse diagonal, and
     zeros elsewhere.
     """
     lead = len(ptr) - 1
+    for k in range(len(entries)):
+        q = entries[k]
+        at = ptr[lead] + (row[q] - lead) * tail - lead
+        _subtract(inverse, q, inverse, at + row[q], values, q)
+        for p in range(q + 1, ends[k]):
+            _subtract(inverse, p, inverse, at + row[p], values, q)
+            _subtract(inverse, q, inverse, at + row[p], values, p)
     for j in range(lead - 1, -1, -1):
         first, end = ptr[j], ptr[j + 1]
         for q in range(first + 1, end):
-            dense = row[q] >= lead
-            base = ptr[lead] + (row[q] - lead) * tail - lead
-            at = 0 if dense else ptr[row[q]]
-            for p in range(q, end):
-                if dense:
-                    at = base + row[p]
-                else:
-                    while row[at] != row[p]:
-                        at += 1
+            if row[q] >= lead:
+                break
+            at = ptr[row[q]]
+            _subtract(inverse, q, inverse, at, values, q)
+            for p in range(q + 1, end):
+                while row[at] != row[p]:
+                    at += 1
                 _subtract(inverse, p, inverse, at, values, q)
-                if p != q:
-                    _subtract(inverse, q, inverse, at, values, p)
+                _subtract(inverse, q, inverse, at, values, p)
         for p in range(first + 1, end):
             _divide(inverse, p, values, first)
             _subtract(inverse, first, values, p, inverse, p)

@@ -42,15 +42,16 @@ class Pattern:
         i, j = i[i != j], j[i != j]
         ends = np.concatenate([i, j]), np.concatenate([j, i])
         links = scipy.sparse.csr_array((np.ones(2 * len(i)), ends), (size, size))
-        order = _minimum_degree(links)
+        order = _elimination_order(links)
         lower = scipy.sparse.tril(links[order][:, order], format="csr")
         by_rows = lower.indptr.astype(np.int64), lower.indices.astype(np.int64)
         counts = np.ones(size, np.int64)
         steps = lower.nnz + size
         kernels.trace_fill(steps, *by_rows, size, counts, np.zeros(0, np.int32))
-        # The tail starts after the last column that is under half full.
-        thin = np.flatnonzero(2 * counts <= np.arange(size, 0, -1))
-        lead = int(thin[-1]) + 1 if len(thin) else 0
+        # The tail starts where the two parts together take the least time.
+        sparse = np.concatenate([[0], np.cumsum(counts[:-1] * (counts[:-1] + 8.0) / 2)])
+        dense = np.arange(size, 0, -1.0)
+        lead = int(np.argmin(sparse + dense**3 / 90 + dense**2))
         ptr = np.concatenate([[0], np.cumsum(counts[:lead])])
         need = 3.0 * (ptr[-1] + (size - lead) ** 2)
         require_room(need, f"The factor of {size - 1:,} unknowns", _REMEDY)
@@ -91,6 +92,17 @@ class Pattern:
     def columns(self) -> Array:
         """The column of each sparse entry."""
         return np.repeat(np.arange(self.lead), np.diff(self.ptr))
+
+    @cached_property
+    def layout(self) -> tuple[Array, Array, int, Array, Array]:
+        """The arguments of the factoring loops: also each entry in a tail row, and its end.
+
+        With a large tail these go row by row, so that one of its columns stays in cache.
+        """
+        entries = np.flatnonzero(self.row >= self.lead)
+        if self.tail > 64:
+            entries = entries[np.argsort(self.row[entries], kind="stable")]
+        return self.ptr, self.row, self.tail, entries, self.ptr[self.columns[entries] + 1]
 
     @cached_property
     def diagonal(self) -> Array:
@@ -135,23 +147,39 @@ class Pattern:
         return scipy.sparse.csr_array(entries, (size, size))
 
 
-def _minimum_degree(links: scipy.sparse.csr_array) -> Array:
-    """SuperLU's minimum-degree order, then the crowded indices, then the constant."""
+def _elimination_order(links: scipy.sparse.csr_array) -> Array:
+    """Indices in an order that causes little fill, then the crowded ones, then the constant."""
     degree = np.diff(links.indptr)
-    size = len(degree)
-    last = degree > min(10 * np.sqrt(size), size / 2)
+    last = degree > min(10 * np.sqrt(len(degree)), len(degree) / 2)
     last[0] = True
     free = np.flatnonzero(~last)
     inner = links[free][:, free]
-    if inner.nnz:
-        dominant = inner + scipy.sparse.diags_array(inner.sum(axis=0) + 1.0)
-        factor = scipy.sparse.linalg.spilu(
-            dominant.tocsc(),
-            permc_spec="MMD_AT_PLUS_A",
-            drop_tol=1e10,
-            fill_factor=1,
-            diag_pivot_thresh=0,
-            options={"SymmetricMode": True},
-        )
-        free = free[np.argsort(factor.perm_c)]
-    return np.concatenate([free, np.flatnonzero(last)[::-1]])
+    # The levels of the largest factor have no links among them. Taking them all first
+    # beats minimum degree on crossed designs, which starts on rare levels of the others.
+    below = scipy.sparse.tril(inner, format="coo")
+    start = np.zeros(len(free), int)
+    np.maximum.at(start, below.row, below.col + 1)
+    lengths = np.arange(1, len(free) + 1) - np.maximum.accumulate(start)
+    first = np.zeros(len(free), bool)
+    if inner.nnz and 2 * lengths.max() > len(free):
+        first[lengths.argmax() + 1 - lengths.max() : lengths.argmax() + 1] = True
+        across = inner[first][:, ~first]
+        inner = inner[~first][:, ~first] + across.T @ across
+    rest = free[~first][_minimum_degree(inner)]
+    return np.concatenate([free[first], rest, np.flatnonzero(last)[::-1]])
+
+
+def _minimum_degree(links: scipy.sparse.csr_array) -> Array:
+    """SuperLU's ordering, which SciPy offers only through a factorisation."""
+    if not 0 < links.nnz < 0.2 * links.shape[0] ** 2:
+        return np.argsort(np.diff(links.indptr), kind="stable")
+    dominant = links + scipy.sparse.diags_array(links.sum(axis=0) + 1.0)
+    factor = scipy.sparse.linalg.spilu(
+        dominant.tocsc(),
+        permc_spec="MMD_AT_PLUS_A",
+        drop_tol=1e10,
+        fill_factor=1,
+        diag_pivot_thresh=0,
+        options={"SymmetricMode": True},
+    )
+    return np.argsort(factor.perm_c)

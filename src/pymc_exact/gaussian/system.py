@@ -66,7 +66,7 @@ class System:
     @property
     def lanes(self) -> int:
         """The fewest nodes that are worth treating together."""
-        return LANES if self.pattern.lead else 1
+        return LANES if self.pattern.lead and self.pattern.tail < 700 else 1
 
     @property
     def threaded(self) -> bool:

@@ -100,7 +100,10 @@ class Problem:
         if self.closed_form or not factored:
             return workers.pieces(count, max(8, 2**19 // (width + self.system.size)))
         width += self.system.width
-        lanes = max(2**18 // width, min(self.system.lanes, 2**24 // width))
+        lanes = max(
+            (2**18 if self.system.threaded else 2**20) // width,
+            min(self.system.lanes, 2**24 // width),
+        )
         if count * self.work > 8e6 and self.system.threaded:
             lanes = min(lanes, -(-count // 2))
         return workers.pieces(count, lanes)

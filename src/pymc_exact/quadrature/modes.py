@@ -94,7 +94,7 @@ def _along_axes(target: Target, prior: PriorRange, mode: Mode) -> list[Array]:
     """Local maxima on the axes through a mode, scanned more finely where it is rough."""
     size = target.dimension
     if target.only_scales:
-        count = target.affordable(0.002 / size, 6, 48)
+        count = target.affordable(0.002 / size, 4, 48)
     else:
         count = target.affordable(0.1 / size, 24, 1024)
     finest = target.affordable(20, 2048, 2**17)

@@ -129,7 +129,7 @@ def climb(target: Target, starts: Array, basis: Array, states: Array | None = No
             better = gain[moving] > 0
             u[k[better]] = trials[np.arange(len(k)), values.argmax(axis=1)][better]
             height[k] = np.maximum(height[k], values.max(axis=1))
-        settled[at] = steady & (gain < 0.02)
+        settled[at] = steady & (gain < 0.1)
         active[at] = ~settled[at] & (np.abs(u[at] * target.logarithmic).max(axis=1) < 200)
         if states is None:
             _drop_followers(u, height, roots, active)
@@ -141,11 +141,12 @@ def climb(target: Target, starts: Array, basis: Array, states: Array | None = No
 
 
 def _drop_followers(u: Array, height: Array, roots: Array, active: Array) -> None:
-    """Stop the climbs that have come within reach of the best one."""
+    """Stop the climbs that are on the slope of the best one."""
     if len(u) > 1:
         best = height.argmax()
         offsets = np.linalg.lstsq(roots[best], (u - u[best]).T)[0]
-        near = (np.square(offsets).sum(axis=0) < 0.5) & (height > height[best] - 1)
+        fall = np.square(offsets).sum(axis=0) / 2
+        near = (fall < 4) & (np.abs(height[best] - height - fall) < 0.5 + fall / 3)
         near[best] = False
         active[near], height[near] = False, -np.inf
 
