@@ -4,6 +4,7 @@ import mpmath
 import numpy as np
 import pymc as pm
 import pytest
+import scipy.signal
 from numpy.testing import assert_allclose
 from oracles import BruteForce, flat, half_normal, interval_axis, log_axis, noise
 from scipy import stats
@@ -324,3 +325,18 @@ def test_rows_of_very_different_weights():
         total = pm.Normal("a", shape=6) + pm.Normal("b", 0, 3, shape=6)
         pm.Normal("y", total, 1e-9, observed=y)
     assert_six_digits(pe.solve(model), np.append(y / 10, 0.9 * y), 0.9**0.5)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_draws_and_quantiles_of_correlated_hyperparameters(seed):
+    shocks = noise(150, seed=seed) / 6
+    y = scipy.signal.lfilter([1, -0.05], [1, -0.95], shocks)
+    with pm.Model() as model:
+        mean = pm.Normal("phi", 0, 2) * np.append(0, y[:-1])
+        moving = np.eye(150) + pm.Normal("theta", 0, 2) * np.eye(150, k=-1)
+        pm.MvNormal("y", mean, chol=pm.HalfCauchy("sigma", 2.5) * moving, observed=y)
+    posterior = pe.solve(model)
+    draws, sd = posterior.sample(5000, random_seed=0)["posterior"].dataset, flat(posterior.std())
+    assert_allclose((flat(draws.mean()) - flat(posterior.mean())) / sd, 0, atol=0.03)
+    assert_allclose(flat(draws.std()), sd, rtol=0.03)
+    assert_allclose((flat(posterior.quantile(0.5)) - flat(posterior.mean())) / sd, 0, atol=0.15)

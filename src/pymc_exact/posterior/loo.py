@@ -113,7 +113,7 @@ def _integrate(fit: Fit, units: Holdouts) -> tuple[Array, Array, Array]:
         return left_out, within, np.flatnonzero(doubt)
     settled = integrator.settled[0].level
     family = integrator.levels(settled.family)
-    first = [level.size for level in family].index(settled.size) - (settled.family != "sobol")
+    first = [level.size for level in family].index(settled.size) - (not settled.random)
     left_out, within = np.full((2, units.count), np.nan)
     todo = np.arange(units.count)
     for step, level in enumerate(family[first : first + 4]):
@@ -124,13 +124,13 @@ def _integrate(fit: Fit, units: Holdouts) -> tuple[Array, Array, Array]:
         for at in workers.pieces(len(todo), 2**24 // len(stage.rule)):
             some = todo[at]
             found, within[some], doubt = _reweighted(stage.rule, units.only(some))
-            if level.family != "sobol":
+            if not level.random:
                 doubt = np.maximum(doubt, np.abs(found - left_out[some]))
             left_out[some] = found
             unsure.append(some[~(doubt <= _TOLERANCE)])
         todo = np.concatenate(unsure) if unsure else todo
         if len(todo) <= (_FEW_REFITS if step > 1 else 0) or (
-            level.family == "sobol" and len(todo) < 2 ** (step + 1)
+            level.random and len(todo) < 2 ** (step + 1)
         ):
             break
     return left_out, within, todo

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
@@ -46,6 +47,11 @@ class Grid(ABC):
     bounds: list[tuple[float, float]]
     spacing: float
 
+    @property
+    def faithful(self) -> bool:
+        """Whether `density` can be relied on as far as the rule can."""
+        return True
+
     @abstractmethod
     def density(self, axes: Sequence[Array], state: int | None) -> Array:
         """The density of z, up to a factor, on another grid: in one state, or all."""
@@ -65,19 +71,29 @@ class Hermite(Grid):
         self.excess = peak.by_state(u) + excess[:, None]
         volume = mesh([np.log(weights) for _, weights in rules]).sum(axis=-1).reshape(-1, 1)
         self.rule = Rule.of_points(u, self.excess + volume, np.inf)
+        self._weight = np.exp(log_sum(self.excess + volume, 1) - self.rule.log_total)
         self.bounds, self.spacing = [(-5.6, 5.6)] * len(rules), 0.5
 
     def density(self, axes: Sequence[Array], state: int | None) -> Array:
         excess = log_sum(self.excess, 1) if state is None else self.excess[:, state]
-        # The interpolant is trusted only a little beyond the nodes.
-        matrices = [
-            make_interp_spline(at, np.eye(len(at)), min(len(at) - 1, 3))(
-                z.clip(at[0] - 1, at[-1] + 1)
-            )
-            for z, at in zip(axes, self.points, strict=True)
-        ]
-        values = (excess - np.median(excess)).clip(-15).reshape([len(at) for at in self.points])
+        # The interpolant is trusted little beyond the nodes, and is held constant further out.
+        matrices = []
+        for z, at in zip(axes, self.points, strict=True):
+            edge = max(at[-1], min(at[-1] + 1, 3.4))
+            spline = make_interp_spline(at, np.eye(len(at)), min(len(at) - 1, 3))
+            matrices.append(spline(z.clip(-edge, edge)))
+        values = (excess - np.median(excess)).clip(-30).reshape([len(at) for at in self.points])
         return np.exp(_resampled(values, matrices) - sum(np.ix_(*[z**2 / 2 for z in axes])))
+
+    @cached_property
+    def faithful(self) -> bool:
+        """Whether the interpolant has the same first and second moments as the nodes."""
+        axes = [np.arange(-5.5, 5.6, 0.5)] * len(self.points)
+        moments = []
+        for z, weight in ((axes, self.density(axes, None)), (self.points, self._weight)):
+            points = mesh(z).reshape(weight.size, -1)
+            moments.append(np.hstack([points, points**2 / 2]).T @ weight.ravel() / weight.sum())
+        return bool(np.abs(moments[0] - moments[1]).max() < 2e-3)
 
 
 class Lattice(Grid):

@@ -42,6 +42,11 @@ class Level:
     depth: float = DEPTHS[0]
 
     @property
+    def random(self) -> bool:
+        """Whether the rule is made of Sobol points."""
+        return self.family in ("sobol", "blended")
+
+    @property
     def grows(self) -> bool:
         """Whether the rule follows the mass outwards, down to its depth."""
         return self.family in ("lattice", "ridge")
@@ -89,6 +94,7 @@ class Integrator:
     ) -> None:
         self.target, self.prior, self.tolerance = target, prior, tolerance
         self.peaks = [Peak(target, modes, which) for which in range(len(modes))]
+        self._made: dict[str, list[Cloud]] = {}
         self._stages: dict[Level, Stage | None] = {}
         if modes and not modes[0].settled:
             distance = (modes[0].centre - target.start) / prior.width  # type: ignore[union-attr]
@@ -100,7 +106,7 @@ class Integrator:
         size, sizes = self.target.dimension, list[float]([0])
         if family == "hermite":
             sizes = [3, 4, 5, 6] if self.peaks[0].nearly_gaussian[1].any() else [3, 4, 6, 8]
-        elif family == "sobol":
+        elif Level(family, 0).random:
             sizes = [2**k for k in range(7, self._longest.bit_length())]
         elif family != "states":
             sizes = [_COARSEST[size - 1] * 0.72**k for k in range(24)]
@@ -119,15 +125,16 @@ class Integrator:
             if alone and target.logarithmic.sum() > 1:
                 yield from [("lattice", True), ("ridge", False)]
             yield "lattice", False
-        yield "sobol", False
+        yield from [("sobol", True), ("blended", False)]
 
     @property
     def _longest(self) -> int:
         return self.target.affordable(120, 2**14, 2**21) // REPLICATES
 
-    @cached_property
-    def _clouds(self) -> list[Cloud]:
-        return [Cloud(peak) for peak in self.peaks]
+    def _clouds(self, level: Level) -> list[Cloud]:
+        if level.family not in self._made:
+            self._made[level.family] = [Cloud(p, level.family == "blended") for p in self.peaks]
+        return self._made[level.family]
 
     @cached_property
     def _ridge(self) -> Ridge:
@@ -147,8 +154,8 @@ class Integrator:
         if level.family == "states":
             u = np.zeros((1, 0))
             return Stage(level, Rule.of_points(u, target.by_state(u), 350.0), [])
-        if level.family == "sobol":
-            rules = [cloud.rule(int(level.size)) for cloud in self._clouds]
+        if level.random:
+            rules = [cloud.rule(int(level.size)) for cloud in self._clouds(level)]
             return Stage(level, Rule.joined(rules), [])
         if level.family == "hermite":
             made.append(Hermite(self.peaks[0], int(level.size)))
@@ -227,8 +234,12 @@ class Integrator:
         smoothness = min(smoothness, 1 + self.target.smooth)
         diverging, best = self._diverging(quantities), np.inf
         families = list(self._families(smoothness))
-        if "settled" in vars(self) and self.settled[0].level.family == "ridge" and smoothness:
-            families.insert(0, ("ridge", False))
+        if (
+            "settled" in vars(self)
+            and self.settled[0].level.family in ("ridge", "blended")
+            and smoothness
+        ):
+            families.insert(0, (self.settled[0].level.family, False))
         for family, impatient in dict.fromkeys(families):
             for stage, moments in self._refine(
                 family, impatient, smoothness, quantities, diverging
@@ -259,7 +270,7 @@ class Integrator:
                 return
             stage, moments, endless = found
             depth, earlier, previous = stage.level.depth, previous, moments
-            if family == "sobol":
+            if level.random:
                 gaps.append(moments.largest(moments.scatter(), endless))
                 crowded = moments.rule.weight @ moments.rule.weight < 1 / (
                     300 if smoothness else 20_000
@@ -270,12 +281,15 @@ class Integrator:
                 moments.error = _error(level, gaps, smoothness == 2)
             elif family != "states":
                 continue
+            if moments.error <= self.tolerance and not all(grid.faithful for grid in stage.grids):
+                moments.error = np.inf  # draws and quantiles would be off
             if moments.error <= self.tolerance:
                 moments.mark(endless)
             yield stage, moments
-            if family == "sobol":
-                reachable = min(gaps[-3:]) * np.sqrt(level.size / self._longest)
-                if gaps[5:] and reachable > 1.5 * self.tolerance:
+            if level.random:
+                longest = min(self._longest, 2**14) if impatient and smoothness else self._longest
+                reachable = min(gaps[-3:]) * np.sqrt(level.size / longest)
+                if gaps[5 - impatient :] and reachable > 1.5 * self.tolerance:
                     return
             elif impatient and not _promising(level, gaps, self.tolerance):
                 return
@@ -357,12 +371,14 @@ class Integrator:
             nodes = rng.choice(len(stage.rule), count, p=stage.rule.weight)
             return stage.rule.u[nodes], stage.rule.state[nodes]
         length = int(stage.level.size)
-        masses = np.exp([c.rule(length).log_total - stage.rule.log_total for c in self._clouds])
+        masses = np.exp(
+            [c.rule(length).log_total - stage.rule.log_total for c in self._clouds(stage.level)]
+        )
         chosen = rng.choice(len(masses), count, p=masses / masses.sum())
         u, state = np.empty((count, size)), np.empty(count, int)
         for k in np.unique(chosen):
             mine = chosen == k
-            u[mine], state[mine] = self._clouds[k].draw(rng, int(mine.sum()), length)
+            u[mine], state[mine] = self._clouds(stage.level)[k].draw(rng, int(mine.sum()), length)
         return u, state
 
     def crowd(self, count: int) -> Rule:
@@ -372,7 +388,7 @@ class Integrator:
             return stage.rule
         if not stage.grids:
             length = max(int(stage.level.size), 2 ** (count // REPLICATES - 1).bit_length())
-            return Rule.joined([cloud.rule(length) for cloud in self._clouds])
+            return Rule.joined([cloud.rule(length) for cloud in self._clouds(stage.level)])
         uniforms = qmc.Sobol(size + 2, rng=0).random_base2((count - 1).bit_length())
         u, state = self._placed(uniforms[:, -1], uniforms[:, :-1])
         return Rule(u, state, np.zeros(len(u)), np.zeros(len(u), bool))

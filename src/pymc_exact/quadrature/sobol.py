@@ -12,14 +12,15 @@ from pymc_exact.quadrature.target import REPLICATES, Rule, log_sum
 class Cloud:
     """Independent Sobol sequences for one peak, which can be made longer."""
 
-    def __init__(self, peak: Peak) -> None:
+    def __init__(self, peak: Peak, blended: bool) -> None:
+        """`blended` insists on a blend, whose heavy tails guard against rare huge weights."""
+        self.blended = blended
         self.peak, self._axes = peak, peak.target.dimension + 2
         self._restart(Proposal(Warp.from_profiles(peak)))
         self.rule(64)
-        if (
-            _efficiency(log_sum(self._weights, 2)) < 0.7
-            and (better := self._adapted()) is not self.proposal
-        ):
+        if (blended or _efficiency(log_sum(self._weights, 2)) < 0.7) and (
+            better := self._adapted()
+        ) is not self.proposal:
             self._restart(better)
 
     def _restart(self, proposal: Proposal) -> None:
@@ -73,7 +74,7 @@ class Cloud:
             )
         proposal = max(tried, key=lambda pair: pair[0])[1]
         # A few huge weights may turn up only now and then, so every trial has a say.
-        if min(efficiency for efficiency, _ in tried[-2:]) > 0.45:
+        if min(efficiency for efficiency, _ in tried[-2:]) > 0.45 and not self.blended:
             return proposal
         count, tried = target.affordable(0.5, 2048, 2048 * size), []
         points, pooled = list[Array](), list[Array]()
