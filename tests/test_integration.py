@@ -340,3 +340,17 @@ def test_draws_and_quantiles_of_correlated_hyperparameters(seed):
     assert_allclose((flat(draws.mean()) - flat(posterior.mean())) / sd, 0, atol=0.03)
     assert_allclose(flat(draws.std()), sd, rtol=0.03)
     assert_allclose((flat(posterior.quantile(0.5)) - flat(posterior.mean())) / sd, 0, atol=0.15)
+
+
+@pytest.mark.parametrize("level", [2, 2000])
+def test_a_centred_hierarchy_far_from_zero_with_a_tiny_spread(level):
+    y = level + 0.07 * noise(4, 8, seed=3)
+    summaries = []
+    for centred in (True, False):
+        with pm.Model() as model:
+            mu, tau = pm.Normal("mu", level, 1), pm.HalfNormal("tau")
+            a = pm.Normal("a", mu, tau, shape=8) if centred else mu + tau * pm.Normal("z", shape=8)
+            pm.Normal("y", a, pm.Exponential("sigma", 1), observed=y)
+        summaries.append(pe.solve(model, tolerance=1e-5).summary(["mu", "tau", "sigma"]))
+    gaps = (summaries[0] - summaries[1]).div(summaries[1]["sd"], axis=0)
+    assert_allclose(gaps[["mean", "sd"]], 0, atol=2e-5)

@@ -66,7 +66,7 @@ def test_a_long_simplex_with_mass_at_its_edges():
 
 def test_a_hierarchy_of_scales():
     with pm.Model() as model:
-        scales = pm.LogNormal("scales", pm.Normal("typical"), pm.HalfNormal("spread", 0.3), shape=5)
+        scales = pm.LogNormal("scales", pm.Normal("typical"), pm.HalfNormal("spread", 0.1), shape=5)
         pm.Normal("y", pm.Normal("mu"), scales, observed=noise(8, 5))
     assert_density_matches(model)
     with pm.Model() as prior:

@@ -126,8 +126,14 @@ class Factor(Conditional):
         return EPS * np.where(
             self.rotated,
             np.sqrt(worst) + np.sqrt(self.gross[-1]),
-            len(ratios) * worst + self.gross[-1],
+            len(ratios) * worst + self._cancelled(worst),
         )
+
+    def _cancelled(self, worst: Array) -> Array:
+        """The size of the terms that cancel in the sum of squares at the mean."""
+        if (worst * self.gross[-1] < 1e9).all():  # a bound, which spares solving for the mean
+            return self.gross[-1]
+        return np.einsum("ik,ik->k", self.gross, np.square(self.mean())[self.pattern.order])
 
     def _sweep(self, kernel: kernels.Kernel, values: Array, x: Array) -> None:
         pattern = self.pattern
@@ -190,7 +196,7 @@ class Factor(Conditional):
         inflation = np.abs(self.gross * self._inverse[self.pattern.diagonal])
         inflation[-1] = self.gross[-1]
         summed = inflation * (inflation[:-1].sum(axis=0) / inflation[:-1].max(axis=0, initial=1))
-        summed[-1] = inflation[-1]
+        summed[-1] = self._cancelled(np.array(np.inf))
         return EPS * np.where(self.rotated, np.sqrt(inflation), summed)[self.pattern.rank]
 
     def weakest(self) -> Array:

@@ -16,6 +16,7 @@ from pymc_exact.limits import require_room
 from pymc_exact.posterior.fitting import Fit
 from pymc_exact.posterior.labels import Labels
 from pymc_exact.posterior.problem import Problem
+from pymc_exact.quadrature import placement
 from pymc_exact.version import __version__
 
 type Seed = int | np.random.Generator | np.random.RandomState | list[int] | None
@@ -66,7 +67,7 @@ def draw(
     readers = {name: equations.reader(name) for name in names}
     theta: dict[str, Array] = {}
     if fit.integrator:
-        theta = problem.space(*fit.integrator.draw(rng, count))[0]
+        theta = problem.space(*placement.draw(fit.integrator, rng, count))[0]
     results: dict[Any, Array] = {}
     pencil = None
     if names and theta:

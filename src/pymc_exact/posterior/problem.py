@@ -165,7 +165,7 @@ class Problem:
         if not len(u):
             return np.zeros(0)
         height, loss = self._evaluate(u, state, np.inf)
-        sound = np.isfinite(height) & (loss < 1)
+        sound = np.isfinite(height) & (loss < 1e-2)
         self._highest = max(self._highest, height[sound].max(initial=-np.inf))
         depth = self._highest - height
         spoilt = ~(loss <= self.allowed * np.exp(np.clip(depth / 2, 0, 8)))

@@ -17,7 +17,7 @@ from pymc_exact.gaussian.marginals import Marginals
 from pymc_exact.limits import require_room
 from pymc_exact.posterior.fitting import Fit
 from pymc_exact.posterior.problem import Nodes, Problem
-from pymc_exact.quadrature import mixtures
+from pymc_exact.quadrature import mixtures, placement
 from pymc_exact.quadrature.mixtures import Mixture
 from pymc_exact.quadrature.moments import Moments
 from pymc_exact.quadrature.target import Rule
@@ -140,7 +140,7 @@ class Group:
     def _crowded(self) -> Mixture:
         assert self.fit.integrator
         cost = (self.problem.work if self.random else self.program.work) + 30 * self.size
-        rule = self.fit.integrator.crowd(int(np.clip(3e8 / cost, 1024, 2**16)))
+        rule = placement.crowd(self.fit.integrator, int(np.clip(3e8 / cost, 1024, 2**16)))
         means, variances = self.conditional(rule)
         return Mixture(rule.weight, means, np.sqrt(variances.clip(0)))
 

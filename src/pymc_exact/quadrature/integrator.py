@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy.stats import qmc
 
 from pymc_exact.errors import AccuracyError, quoted
 from pymc_exact.gaussian.arrays import Array
-from pymc_exact.quadrature import grids
+from pymc_exact.quadrature import tails
 from pymc_exact.quadrature.grids import Grid, Hermite, Lattice, TooLargeError
 from pymc_exact.quadrature.moments import Endless, Moments
 from pymc_exact.quadrature.peaks import Peak, improper
@@ -131,7 +130,8 @@ class Integrator:
     def _longest(self) -> int:
         return self.target.affordable(120, 2**14, 2**21) // REPLICATES
 
-    def _clouds(self, level: Level) -> list[Cloud]:
+    def clouds(self, level: Level) -> list[Cloud]:
+        """The Sobol sequences behind a level, one for each peak."""
         if level.family not in self._made:
             self._made[level.family] = [Cloud(p, level.family == "blended") for p in self.peaks]
         return self._made[level.family]
@@ -155,7 +155,7 @@ class Integrator:
             u = np.zeros((1, 0))
             return Stage(level, Rule.of_points(u, target.by_state(u), 350.0), [])
         if level.random:
-            rules = [cloud.rule(int(level.size)) for cloud in self._clouds(level)]
+            rules = [cloud.rule(int(level.size)) for cloud in self.clouds(level)]
             return Stage(level, Rule.joined(rules), [])
         if level.family == "hermite":
             made.append(Hermite(self.peaks[0], int(level.size)))
@@ -170,59 +170,8 @@ class Integrator:
         return Stage(level, Rule.joined([grid.rule for grid in made]), made)
 
     @cached_property
-    def _far(self) -> Rule:
-        """Pairs of very distant nodes, on each side where the prior has a heavy tail.
-
-        A rule stops where the mass does. These show whether it comes back, and whether
-        a moment outgrows it.
-        """
-        target, prior, size = self.target, self.prior, self.target.dimension
-        if prior is None:
-            return Rule(np.zeros((0, 0)), np.zeros(0, int), np.zeros(0), np.zeros(0, bool))
-        mode = self.peaks[0].mode
-        axes, signs = np.repeat(np.arange(size), 2), np.tile([1.0, -1.0], size)
-        edge = signs * np.maximum(signs * mode.centre[axes], signs * target.start[axes])
-        width = np.maximum(np.linalg.norm(mode.root, axis=1), prior.width)
-        width = np.maximum(width, np.abs(mode.centre - target.start))[axes, None]
-        folds, logarithmic = np.array([13.0, 17.0]), target.logarithmic[axes, None]
-        u = np.tile(mode.centre, (2 * size, 2, 1))
-        steps = np.where(logarithmic, folds, width * np.exp(folds))
-        u[np.arange(2 * size), :, axes] = edge[:, None] + signs[:, None] * steps
-        volume = np.where(logarithmic, 0, folds)
-        flat, state = u.reshape(-1, size), np.full(4 * size, prior.state)
-        slope = np.diff(target.log_prior(flat, state).reshape(-1, 2) + volume)[:, 0] / 4
-        values = np.abs(target.natural(flat, state)).reshape(-1, 2 * size, 2)
-        grows = (values[:, :, 1] > 20 * values[:, :, 0]).any(axis=0)
-        probed = np.flatnonzero((slope > -0.02) | (grows & (slope > -2.5)))
-        heights = (
-            target.by_state(u[probed].reshape(-1, size)).reshape(len(probed), 2, -1)
-            if len(probed)
-            else np.zeros((0, 2, 1))
-        )
-        state = heights[:, 1].argmax(axis=1)
-        heights = heights[np.arange(len(probed)), :, state] + volume[probed]
-        for side in probed[np.diff(heights)[:, 0] > -0.04]:
-            raise improper(target, np.eye(size)[axes[side]] * signs[side])
-        kept = np.diff(heights)[:, 0] > -4 * 4.5
-        u, heights, state = u[probed][kept], heights[kept], np.repeat(state[kept], 2)
-        return Rule(u.reshape(-1, size), state, heights.ravel(), np.zeros(len(state), bool))
-
-    def _diverging(self, quantities: Quantities) -> Endless | None:
-        """Whether each one's upper half, lower half, and square have no expectation."""
-        if not len(far := self._far):
-            return None
-        means, variances = quantities(far)
-        sds = np.sqrt(variances)
-
-        def outgrows(size: Array) -> Array:
-            terms = (np.log(size) + far.log_weight).reshape(len(size), -1, 2)
-            return (np.diff(terms)[:, :, 0] > -0.04).any(axis=1)
-
-        # A mean that crosses zero between two nodes is not growing.
-        steady = np.repeat(np.sign(means[:, ::2]) == np.sign(means[:, 1::2]), 2, axis=1)
-        means = np.where(steady, means, 0)
-        halves = [outgrows(np.maximum(sign * means, 0) + sds) for sign in (1, -1)]
-        return halves[0], halves[1], outgrows(means**2 + variances)
+    def _far(self) -> Rule | None:
+        return tails.far_nodes(self.target, self.prior, self.peaks[0].mode) if self.prior else None
 
     def expect(
         self, quantities: Quantities, names: str, smoothness: int = 2
@@ -232,7 +181,8 @@ class Integrator:
         `smoothness` is 1 if the quantities may have kinks in θ, and 0 if they may jump.
         """
         smoothness = min(smoothness, 1 + self.target.smooth)
-        diverging, best = self._diverging(quantities), np.inf
+        diverging = tails.diverging(self._far, *quantities(self._far)) if self._far else None
+        best = np.inf
         families = list(self._families(smoothness))
         if (
             "settled" in vars(self)
@@ -343,52 +293,3 @@ class Integrator:
         if size == GRID_AXES or (12 / spacing) ** size > self.target.affordable(0.03, 0, 10**5):
             return stage
         return self.stage(Level(family, spacing)) or stage
-
-    def parts(self, stage: Stage) -> Iterator[tuple[Grid, int | None, int, float]]:
-        """Each grid and state with mass: the grid, its key and number, and the mass."""
-        for grid in stage.grids:
-            weight = np.exp(grid.rule.log_weight - stage.rule.log_total)
-            masses = np.bincount(grid.rule.state, weight)
-            for state in np.flatnonzero(masses > 1e-9).tolist():
-                yield grid, state if self.target.states > 1 else None, state, masses[state]
-
-    def _placed(self, choice: Array, uniforms: Array) -> tuple[Array, Array]:
-        parts = list(self.parts(self.settled[0]))
-        levels = np.cumsum([mass for *_, mass in parts])
-        chosen = levels.searchsorted(choice * levels[-1])
-        u, state = np.empty((len(choice), self.target.dimension)), np.empty_like(chosen)
-        for k in np.unique(chosen):
-            grid, key, state[chosen == k], _ = parts[k]
-            u[chosen == k] = grids.place(grid, key, uniforms[chosen == k])
-        return u, state
-
-    def draw(self, rng: np.random.Generator, count: int) -> tuple[Array, Array]:
-        """Independent draws of θ, from a continuous distribution: points and states."""
-        stage, size = self.settled[0], self.target.dimension
-        if stage.grids:
-            return self._placed(rng.random(count), rng.random((count, size + 1)))
-        if not size:
-            nodes = rng.choice(len(stage.rule), count, p=stage.rule.weight)
-            return stage.rule.u[nodes], stage.rule.state[nodes]
-        length = int(stage.level.size)
-        masses = np.exp(
-            [c.rule(length).log_total - stage.rule.log_total for c in self._clouds(stage.level)]
-        )
-        chosen = rng.choice(len(masses), count, p=masses / masses.sum())
-        u, state = np.empty((count, size)), np.empty(count, int)
-        for k in np.unique(chosen):
-            mine = chosen == k
-            u[mine], state[mine] = self._clouds(stage.level)[k].draw(rng, int(mine.sum()), length)
-        return u, state
-
-    def crowd(self, count: int) -> Rule:
-        """About `count` or more closely packed nodes, for what a rule is too coarse for."""
-        stage, size = self.settled[0], self.target.dimension
-        if not size:
-            return stage.rule
-        if not stage.grids:
-            length = max(int(stage.level.size), 2 ** (count // REPLICATES - 1).bit_length())
-            return Rule.joined([cloud.rule(length) for cloud in self._clouds(stage.level)])
-        uniforms = qmc.Sobol(size + 2, rng=0).random_base2((count - 1).bit_length())
-        u, state = self._placed(uniforms[:, -1], uniforms[:, :-1])
-        return Rule(u, state, np.zeros(len(u)), np.zeros(len(u), bool))

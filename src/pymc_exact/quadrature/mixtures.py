@@ -9,7 +9,7 @@ from scipy.special import ndtr, ndtri
 
 from pymc_exact import workers
 from pymc_exact.gaussian.arrays import Array
-from pymc_exact.quadrature import grids
+from pymc_exact.quadrature import grids, placement
 from pymc_exact.quadrature.integrator import Integrator
 from pymc_exact.quadrature.target import AtNodes
 
@@ -153,7 +153,7 @@ class Mixture:
 def marginal(integrator: Integrator, function: AtNodes) -> Mixture:
     """The distribution of one scalar function of θ, from the grids' smooth density."""
     weights, means, sds = [], [], []
-    for grid, key, state, mass in integrator.parts(integrator.detailed):
+    for grid, key, state, mass in placement.parts(integrator, integrator.detailed):
         size = len(grid.bounds)
         probes = grid.stretch(np.concatenate([np.eye(size), -np.eye(size), [[0] * size]]))
         values = function(probes, np.full(len(probes), state))

@@ -115,6 +115,7 @@ def _along_axes(target: Target, prior: PriorRange, mode: Mode) -> list[Array]:
         rough = []
         for axis, line, height in zip(axes, lines, heights, strict=False):
             peaks = _peaks(height)
+            peaks = peaks[height[peaks] > mode.height - 1e7]  # lower ones are rounding noise
             if len(peaks) > max(3, count / 12):
                 rough.append(axis)
                 continue

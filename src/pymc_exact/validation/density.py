@@ -12,6 +12,7 @@ from pymc.pytensorf import compile as compile_function
 
 from pymc_exact.gaussian.arrays import Array
 from pymc_exact.posterior.fitting import Fit
+from pymc_exact.quadrature import placement
 
 _DISTANCES = (0.0, 1.0, -1.0, 5.0, -40.0)  # in posterior sds
 _NODES = 5
@@ -59,7 +60,7 @@ def check_density(model: Any, fit: Fit, rng: np.random.Generator) -> DensityChec
     problem, joint = fit.problem, pymc_density(model)
     equations, thetas = problem.equations, [dict[str, Array]()]
     if fit.integrator:
-        drawn = problem.space(*fit.integrator.draw(rng, _NODES))[0]
+        drawn = problem.space(*placement.draw(fit.integrator, rng, _NODES))[0]
         thetas = [{k: v[[n]] for k, v in drawn.items()} for n in range(_NODES)]
     single = pytensor.config.floatX == "float32"
     readers = {name: equations.reader(name) for name in equations.slots}
