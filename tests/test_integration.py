@@ -354,3 +354,14 @@ def test_a_centred_hierarchy_far_from_zero_with_a_tiny_spread(level):
         summaries.append(pe.solve(model, tolerance=1e-5).summary(["mu", "tau", "sigma"]))
     gaps = (summaries[0] - summaries[1]).div(summaries[1]["sd"], axis=0)
     assert_allclose(gaps[["mean", "sd"]], 0, atol=2e-5)
+
+
+def test_a_wall_is_integrated_and_never_crossed():
+    with pm.Model() as model:
+        x = pm.Normal("x")
+        pm.Potential("wall", pm.math.switch(x < 0.3, 0, -np.inf))
+    posterior, truth = pe.solve(model), stats.truncnorm(-np.inf, 0.3)
+    assert_allclose(
+        posterior.summary().iloc[0, :2], [truth.mean(), truth.std()], atol=1e-3 * truth.std()
+    )
+    assert posterior.sample(20_000, random_seed=0)["posterior"]["x"].max() < 0.3

@@ -36,7 +36,12 @@ def draw(integrator: Integrator, rng: np.random.Generator, count: int) -> tuple[
     """Independent draws of θ, from a continuous distribution: points and states."""
     stage, size = integrator.settled[0], integrator.target.dimension
     if stage.grids:
-        return _placed(integrator, rng.random(count), rng.random((count, size + 1)))
+        u, state, todo = np.empty((count, size)), np.empty(count, int), np.arange(count)
+        while len(todo):  # the interpolant may reach a little past a wall in the prior
+            uniforms = rng.random((len(todo), size + 2))
+            u[todo], state[todo] = _placed(integrator, uniforms[:, 0], uniforms[:, 1:])
+            todo = todo[np.isinf(integrator.target.log_prior(u[todo], state[todo]))]
+        return u, state
     if not size:
         nodes = rng.choice(len(stage.rule), count, p=stage.rule.weight)
         return stage.rule.u[nodes], stage.rule.state[nodes]
