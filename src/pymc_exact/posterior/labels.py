@@ -67,7 +67,8 @@ class Labels:
         if not shape:
             return [name]
         dims = zip(self.dims(name, len(shape)), shape, strict=True)
-        axes = [[str(label) for label in self.index(*dim).to_numpy()] for dim in dims]
+        labels = [self.index(*dim).to_numpy() for dim in dims]
+        axes = [list(map(str, a.tolist() if a.dtype.kind == "i" else a)) for a in labels]
         return [f"{name}[{', '.join(at)}]" for at in itertools.product(*axes)]
 
 
