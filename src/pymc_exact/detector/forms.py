@@ -134,7 +134,12 @@ class Form:
         shape = np.broadcast_shapes(self.shape, factor.shape)
         factor = factor.reshape(*[1] * (len(shape) - factor.ndim), *factor.shape, 1)
         blocks = self.broadcast(shape).blocks
-        return Form(shape, tuple((a, how(v, factor)) for a, v in blocks))
+
+        def combined(values: Array) -> Array:
+            plain = how is np.multiply and values.size == 1 and values.item() == 1
+            return np.asarray(factor, float) if plain else how(values, factor)  # spare a copy
+
+        return Form(shape, tuple((atoms, combined(values)) for atoms, values in blocks))
 
     def packed(self) -> Block:
         """Atoms and values, each (size, width)."""
@@ -294,10 +299,17 @@ def _dense(blocks: Sequence[Block], rows: int) -> tuple[Array, Array]:
     """Flat blocks with shared atoms as one matrix, with repeated atoms combined."""
     codes = np.concatenate([atoms[0] for atoms, _ in blocks])
     _room(rows * len(codes))
-    matrix = _side_by_side([values for _, values in blocks], rows)
     atoms, place = distinct(codes)
-    if len(atoms) == len(codes):
-        return matrix, codes
-    order = np.argsort(place, kind="stable")
-    starts = np.searchsorted(place[order], np.arange(len(atoms)))
-    return np.add.reduceat(matrix[:, order], starts, axis=1), atoms
+    single_columns = len(codes) < 2 * len(blocks)
+    if len(atoms) == len(codes) and not single_columns:
+        return _side_by_side([values for _, values in blocks], rows), codes
+    # Column by column if the blocks are mostly single columns, and row by row if not.
+    matrix = np.zeros((rows, len(atoms)), order="F" if single_columns else "C")
+    start = 0
+    for _, values in blocks:
+        columns = place[start : (start := start + values.shape[1])]
+        if (np.diff(columns) == 1).all():
+            matrix[:, columns[0] : columns[-1] + 1] += values
+        else:
+            np.add.at(matrix.T, columns, values.T)
+    return matrix, atoms

@@ -69,9 +69,9 @@ class Snapshot:
         return found
 
     def with_data(
-        self, data: Mapping[str, Any], coords: Mapping[str, Any] | None = None
+        self, data: Mapping[str, Any], coords: Mapping[str, Any] | None = None, borrow: bool = False
     ) -> "Snapshot":
-        """The snapshot that `pm.set_data` would lead to."""
+        """The snapshot that `pm.set_data` would lead to. Data are copied unless borrowed."""
         other = copy.copy(self)
         other.shared, other.coords = dict(self.shared), dict(self.coords)
         coords = dict(coords or {})
@@ -84,7 +84,7 @@ class Snapshot:
         lengths = {dim: (len(v), f"its coords have {len(v)}") for dim, v in labels.items()}
         for name, given in data.items():
             container = self._container(name)
-            value = other.shared[container] = self._converted(name, given)
+            value = other.shared[container] = self._converted(name, given, borrow)
             for dim, length in zip(self.dims.get(name, ()), value.shape, strict=False):
                 have = lengths.setdefault(dim, (length, f"'{name}' has {length}"))
                 if dim is not None and have[0] != length:
@@ -136,13 +136,15 @@ class Snapshot:
         lookups = (v.owner for v in steps if v.owner and isinstance(v.owner.op, AdvancedSubtensor))
         return any(self.data[name] in node.inputs[1:] for node in lookups)
 
-    def _converted(self, name: str, given: Any) -> Array:
+    def _converted(self, name: str, given: Any, borrow: bool) -> Array:
         """New contents for a container, of its own kind and number of axes."""
         old = np.asarray(self.value_of(name))
         try:
             if isinstance(given, pd.Series | pd.DataFrame):
                 given = given.to_numpy(float, na_value=np.nan)
-            value = np.ma.filled(np.array(given, float, subok=True), np.nan)
+            value = np.ma.filled(
+                np.array(given, float, subok=True, copy=None if borrow else True), np.nan
+            )
         except (TypeError, ValueError) as error:
             raise InvalidModelError(f"'{name}' must hold numbers: {error}") from None
         if not value.size and value.ndim < old.ndim:

@@ -54,10 +54,14 @@ class Batch:
     """New contents for some containers, and the observed variables that they touch."""
 
     def __init__(
-        self, before: Snapshot, data: Any, coords: Mapping[str, Any] | None = None
+        self,
+        before: Snapshot,
+        data: Any,
+        coords: Mapping[str, Any] | None = None,
+        borrow: bool = False,
     ) -> None:
         self.before, self.data = before, before.columns(data)
-        self.snapshot = snapshot = before.with_data(self.data, coords)
+        self.snapshot = snapshot = before.with_data(self.data, coords, borrow)
         self.axes = _row_axes(snapshot, self.data)
         rows = {snapshot.data[name] for name in self.axes}
         rows |= {snapshot.lengths[dim] for dim in self._row_dims()}

@@ -50,7 +50,7 @@ class _Compressor:
     def __call__(self, number: int, data: Any) -> Summary:
         try:
             with np.errstate(all="ignore"):
-                return self._compress(Batch(self.snapshot, data))
+                return self._compress(Batch(self.snapshot, data, borrow=True))
         except SolveError as error:
             raise type(error)(f"Batch {number}: {error}") from None
 
@@ -69,7 +69,9 @@ def stream(snapshot: Snapshot, batches: Any) -> tuple[Problem, frozenset[str]]:
     """All the batches in place of the containers' rows, and which containers those are."""
     compress = _Compressor(snapshot)
     if hasattr(batches, "to_delayed"):
-        summary = _with_dask(compress, batches[list(snapshot.columns(batches._meta))])
+        named = snapshot.columns(batches._meta)
+        unused = [column for column in batches.columns if column not in named]
+        summary = _with_dask(compress, batches.drop(columns=unused) if unused else batches)
     else:
         batches = [batches] if isinstance(batches, Mapping | pd.DataFrame) else batches
         pending: list[Summary] = []
