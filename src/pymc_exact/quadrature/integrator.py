@@ -10,7 +10,7 @@ import numpy as np
 from pymc_exact.errors import AccuracyError, quoted
 from pymc_exact.gaussian.arrays import Array
 from pymc_exact.quadrature import tails
-from pymc_exact.quadrature.grids import Grid, Hermite, Lattice, TooLargeError
+from pymc_exact.quadrature.grids import Grid, Hermite, Lattice, Map, TooLargeError
 from pymc_exact.quadrature.moments import Endless, Moments
 from pymc_exact.quadrature.peaks import Peak, improper
 from pymc_exact.quadrature.ridges import Ridge
@@ -121,7 +121,7 @@ class Integrator:
                 skewed = self.peaks[0].nearly_gaussian[1].sum()
                 if not skewed or (skewed < size and target.work > _DEAR):
                     yield "hermite", True
-            if alone and target.logarithmic.sum() > 1:
+            if target.logarithmic.sum() > 1:
                 yield from [("lattice", True), ("ridge", False)]
             yield "lattice", False
         yield from [("sobol", True), ("blended", False)]
@@ -141,7 +141,7 @@ class Integrator:
         spacing = _COARSEST[self.target.dimension - 1] * 0.72
         if (rough := self.stage(Level("lattice", spacing))) is None:
             raise TooLargeError
-        return Ridge(self.peaks[0], rough.rule)
+        return Ridge(Peak(self.target, [self.peaks[0].mode], 0), rough.rule)
 
     def stage(self, level: Level) -> Stage | None:
         """The nodes of a level, or None if they would be too many."""
@@ -162,11 +162,16 @@ class Integrator:
         else:
             most = target.affordable(30, 20_000, 300_000)
             try:
-                for peak in self.peaks:
-                    stretch = self._ridge if level.family == "ridge" else peak.stretch
-                    made.append(Lattice(peak, stretch, level.size, level.depth, most))
+                maps: list[tuple[Peak, Map]] = [(peak, peak.stretch) for peak in self.peaks]
+                if level.family == "ridge":  # one lattice for the whole density
+                    maps = [(self._ridge.peak, self._ridge)]
+                made += [Lattice(*pair, level.size, level.depth, most) for pair in maps]
             except TooLargeError:
                 return None
+            if level.family == "ridge" and any(
+                p.mode.distance(made[0].rule.u).min() > 3 for p in self.peaks
+            ):
+                return None  # a mode lies off the ridge
         return Stage(level, Rule.joined([grid.rule for grid in made]), made)
 
     @cached_property
