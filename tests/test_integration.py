@@ -260,3 +260,14 @@ def test_a_wall_is_integrated_and_never_crossed():
         posterior.summary().iloc[0, :2], [truth.mean(), truth.std()], atol=1e-3 * truth.std()
     )
     assert posterior.sample(20_000, random_seed=0)["posterior"]["x"].max() < 0.3
+
+
+def test_four_well_determined_scales():
+    y = noise(300, 4) * [0.5, 1, 2, 4]
+    with pm.Model() as model:
+        pm.Normal("y", 0, pm.InverseGamma("v", 2, 1, shape=4) ** 0.5, observed=y)
+    posterior, truth = pe.solve(model), stats.invgamma(152, scale=1 + (y**2).sum(axis=0) / 2)
+    expected = np.column_stack([truth.mean(), truth.std(), truth.ppf(0.055), truth.ppf(0.945)])
+    assert_allclose((posterior.summary() - expected).div(truth.std(), axis=0), 0, atol=2e-3)
+    draws = posterior.sample(5000, random_seed=0)["posterior"]["v"].to_numpy()
+    assert stats.kstest(truth.cdf(draws).ravel(), "uniform").pvalue > 1e-3

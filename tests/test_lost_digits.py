@@ -112,3 +112,21 @@ def test_a_centred_hierarchy_far_from_zero_with_a_tiny_spread(level):
         summaries.append(pe.solve(model, tolerance=1e-5).summary(["mu", "tau", "sigma"]))
     gaps = (summaries[0] - summaries[1]).div(summaries[1]["sd"], axis=0)
     assert_allclose(gaps[["mean", "sd"]], 0, atol=2e-5)
+
+
+@pytest.mark.parametrize("known", [True, False])
+def test_a_long_walk_far_from_zero_is_the_same_walk(known):
+    y = 0.1 * noise(20_000).cumsum() + noise(20_000, seed=1)
+
+    def solve(shift):
+        with pm.Model() as model:
+            step, sd = (0.1, 1) if known else (pm.HalfNormal("step"), pm.HalfNormal("sd"))
+            start = pm.Normal.dist(shift, 10)
+            level = pm.GaussianRandomWalk("level", 0, step, init_dist=start, shape=len(y))
+            pm.Normal("y", level, sd, observed=y + shift)
+        return pe.solve(model)
+
+    near, far = solve(0), solve(3000)
+    assert_allclose(far.log_evidence(), near.log_evidence(), atol=1e-6, rtol=0)
+    assert_allclose(far.mean()["level"] - 3000, near.mean()["level"], atol=1e-6, rtol=0)
+    assert_allclose(flat(far.std()), flat(near.std()), rtol=1e-5)

@@ -8,8 +8,11 @@ import pytest
 import scipy.sparse
 from numpy.testing import assert_allclose
 from oracles import assert_density_matches, condition, flat, noise
+from scipy import stats
+from scipy.linalg import solve_triangular
 
 import pymc_exact as pe
+from pymc_exact.gaussian.iterative import Iterative
 
 
 def walk(spelling, steps, known=False):
@@ -144,3 +147,55 @@ def test_tall_data_in_blocks():
         posterior = pe.solve()
     expected = np.linalg.lstsq(np.column_stack([np.ones(40_000), x]), y)[0]
     assert_allclose((flat(posterior.mean()) - expected) / flat(posterior.std()), 0, atol=1e-5)
+
+
+@pytest.mark.parametrize(("centred", "steps"), [(True, None), (False, None), (True, 1)])
+def test_draws_from_one_factor_are_right_for_their_own_scales(centred, steps, monkeypatch):
+    rng, (raters, items) = np.random.default_rng(0), (400, 200)
+    rater, item = rng.integers(raters, size=6000), rng.integers(items, size=6000)
+    y = rng.normal(3 + 0.4 * noise(raters)[rater] + 0.6 * noise(items, seed=1)[item])
+    with pm.Model() as model:
+        sa, sb, s = (pm.HalfNormal(name) for name in ("sa", "sb", "s"))
+        a = pm.Normal("a", 0, sa, shape=raters) if centred else sa * pm.Normal("a", shape=raters)
+        mean = pm.Normal("mu", 0, 5) + a[rater] + pm.Normal("b", 0, sb, shape=items)[item]
+        pm.Normal("y", mean, s, observed=y)
+    solve, solved = Iterative._solve, []
+
+    def watched(self, *arguments):
+        self.most_steps = steps or self.most_steps
+        solved.append(solve(self, *arguments))
+        return solved[-1]
+
+    monkeypatch.setattr(Iterative, "_solve", watched)
+    draws = pe.sample(200, chains=1, model=model, random_seed=0)["posterior"].dataset.isel(chain=0)
+    assert {x is None for x in solved} == {bool(steps)}
+
+    design = np.hstack([np.ones((6000, 1)), np.eye(raters)[rater], np.eye(items)[item]])
+    cross, white = design.T @ design, []
+    for k in range(200):
+        at = {name: values.to_numpy()[k] for name, values in draws.items()}
+        prior = np.repeat([5.0, at["sa"], at["sb"]], [1, raters, items])
+        lower = np.linalg.cholesky(cross / at["s"] ** 2 + np.diag(prior**-2))
+        x = np.hstack([at["mu"], at["a"] * (1 if centred else at["sa"]), at["b"]])
+        white.append(lower.T @ x - solve_triangular(lower, design.T @ y / at["s"] ** 2, lower=True))
+    squares = np.square(white).sum(axis=1)
+    assert stats.kstest(np.ravel(white), "norm").pvalue > 1e-3
+    assert stats.kstest(squares, stats.chi2(601).cdf).pvalue > 1e-3
+    assert all(stats.pearsonr(squares, draws[k]).pvalue > 1e-3 for k in ("sa", "sb", "s"))
+
+
+def test_a_car_determinant_next_to_its_bounds():
+    ring = np.roll(np.eye(1300), 1, axis=1)
+    graph = scipy.sparse.block_diag([scipy.sparse.csr_matrix(ring + ring.T), 1 - np.eye(3)], "csr")
+    angles = np.pi * np.concatenate([np.arange(1300) / 1300, np.arange(3) / 3])
+
+    def evidence(alpha):  # given alpha, as the only value that a hyperparameter can take
+        with pm.Model() as model:
+            known = alpha + 0 * pm.Bernoulli("unused", 0.5)
+            pm.CAR("y", np.zeros(1303), graph, known, 1.0, observed=np.zeros(1303))
+        return pe.solve(model).log_evidence()
+
+    for alpha in (0.3, 0.999, 1 - 1e-8, 1 - 1e-13, -1 + 1e-13):
+        away = np.sin(angles) if alpha > 0 else np.cos(angles)
+        expected = np.log(1 - abs(alpha) + 2 * abs(alpha) * away**2).sum() / 2
+        assert_allclose(evidence(alpha), expected, atol=1e-4, rtol=0)

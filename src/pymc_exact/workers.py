@@ -79,14 +79,14 @@ def pieces(count: int, step: int) -> list[slice]:
 
 
 def cores() -> int:
-    """How many threads to use."""
-    return min(8, os.cpu_count() or 1)
+    """How many threads can run at once."""
+    return os.cpu_count() or 1
 
 
-def run[T, R](function: Callable[[T], R], items: Sequence[T], threaded: bool = True) -> list[R]:
-    """`[function(item) for item in items]`, on threads. Ctrl-C drops what is left."""
+def run[T, R](function: Callable[[T], R], items: Sequence[T], threads: int = 8) -> list[R]:
+    """`[function(item) for item in items]`, on a few threads. Ctrl-C drops what is left."""
     results: list[R] = []
-    if len(items) < 2 or not threaded:
+    if len(items) < 2 or threads < 2:
         for item in items:
             report(len(results), len(items) if items[1:] else None)
             results.append(function(item))
@@ -96,7 +96,7 @@ def run[T, R](function: Callable[[T], R], items: Sequence[T], threaded: bool = T
         with np.errstate(all="ignore"):
             return function(item)
 
-    pool = ThreadPoolExecutor(cores())
+    pool = ThreadPoolExecutor(min(threads, cores()))
     try:
         for result in pool.map(quietly, items):
             results.append(result)

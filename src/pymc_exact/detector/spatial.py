@@ -1,6 +1,7 @@
 """The CAR density as sparse sums of squares over the edges of its graph."""
 
 import functools
+import threading
 from collections.abc import Callable
 
 import numpy as np
@@ -22,6 +23,7 @@ from pymc_exact.gaussian.rows import Rows
 from pymc_exact.gaussian.system import System
 
 _EIGENVALUES = 1200  # areas up to which one dense eigendecomposition is quicker
+_LAST_PANEL = 6  # at whose centre 1 - |α| is 1e-10
 
 
 def adjacency(tracer: Tracer, var: Variable) -> scipy.sparse.csr_array | None:
@@ -87,20 +89,30 @@ def _log_determinant(
 
     def exact(y: Array) -> Array:
         table = np.stack([np.ones(len(y)), expit(2 * y), expit(-2 * y)])
-        parts = [system.condition(table[:, at], 1e-4).log_mass for at in workers.pieces(len(y), 8)]
+        # No repair: Cholesky loses no more than the rounding of α itself does.
+        parts = workers.run(
+            lambda at: system.condition(table[:, at], np.inf).log_mass,
+            workers.pieces(len(y), system.lanes),
+        )
         return offset - 2 * np.concatenate(parts)
 
     # In y = atanh α it is analytic within π/2 of the real line, so that on a panel of
-    # width 2 this many Chebyshev points give it to rounding.
+    # width 2 this many Chebyshev points give it to rounding. Outer panels are almost straight.
     @functools.cache
     def panel(k: int) -> Chebyshev:
-        return Chebyshev.interpolate(exact, 23, (2 * k - 1, 2 * k + 1))
+        return Chebyshev.interpolate(exact, 23 if abs(k) < 2 else 15, (2 * k - 1, 2 * k + 1))
 
     def sparse(alpha: Array) -> Array:
         y = np.arctanh(alpha)
-        found, panels = np.full(np.shape(y), np.nan), np.round(y / 2)
+        inner = np.clip(y, -2 * _LAST_PANEL, 2 * _LAST_PANEL)
+        found, panels = np.full(np.shape(y), np.nan), np.round(inner / 2)
         for k in np.unique(panels[np.isfinite(y)]):
-            found[panels == k] = panel(int(k))(np.asarray(y)[panels == k])
+            with lock:
+                curve, mine = panel(int(k)), (panels == k) & np.isfinite(y)
+            # Further out only the eigenvalues that vanish still move, each as exp(-2|y|).
+            slope = 2 * np.round((curve(2 * k + 1) - curve(2 * k - 1)) / 4)
+            found[mine] = curve(inner[mine]) + slope * (y - inner)[mine]
         return found
 
+    lock = threading.Lock()
     return sparse

@@ -5,6 +5,7 @@ Lᵀx = e for the rest gives the mean when e = 0, and a draw when e is standard 
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
@@ -14,6 +15,8 @@ from pymc_exact.gaussian.arrays import EPS, Array
 from pymc_exact.gaussian.pattern import Pattern
 
 LOG_2PI = float(np.log(2 * np.pi))
+
+_DISTANT = 1e8  # the size of cancelling terms past which a sum of squares is taken afresh
 
 
 class Conditional(ABC):
@@ -70,9 +73,19 @@ class Conditional(ABC):
 class Factor(Conditional):
     """A sparse factor with a dense tail."""
 
-    def __init__(self, pattern: Pattern, values: Array, gross: Array) -> None:
-        """Factor bordered precisions in place. `gross` is their uncancelled diagonal."""
-        self.pattern, self.values, self.gross = pattern, values, gross
+    def __init__(
+        self,
+        pattern: Pattern,
+        values: Array,
+        gross: Array,
+        squares_at: Callable[[Array], Array] | None = None,
+    ) -> None:
+        """Factor bordered precisions in place. `gross` is their uncancelled diagonal.
+
+        `squares_at` gives Σ weight·row² at some x. At the mean, that is the last pivot
+        squared, without the cancellation that a mean far from zero causes there.
+        """
+        self.pattern, self.values, self.gross, self.squares_at = pattern, values, gross, squares_at
         kernels.eliminate(pattern.steps, *pattern.layout, values)
         schur = self._tail(values)
         corner = schur[:, -1, -1].copy()
@@ -85,7 +98,7 @@ class Factor(Conditional):
     def from_qr(cls, pattern: Pattern, values: Array, gross: Array) -> "Factor":
         """Wrap the R factors of the rows themselves, which lose half as many digits."""
         self = cls.__new__(cls)
-        self.pattern, self.values, self.gross = pattern, values, gross
+        self.pattern, self.values, self.gross, self.squares_at = pattern, values, gross, None
         self.lower = np.ascontiguousarray(self._tail(values))
         self.squares = values[-1] ** 2
         self.rotated = np.ones(values.shape[1], bool)
@@ -95,7 +108,8 @@ class Factor(Conditional):
         """Take some nodes' factors from another batch."""
         self.values[:, nodes], self.lower[nodes] = other.values, other.lower
         self.squares[nodes], self.rotated[nodes] = other.squares, other.rotated
-        vars(self).pop("loss", None)
+        for stale in ("loss", "_worst", "_cancelled", "_mean"):
+            vars(self).pop(stale, None)
 
     def _tail(self, values: Array) -> Array:
         size = self.pattern.tail
@@ -114,26 +128,44 @@ class Factor(Conditional):
 
     @property
     def log_mass(self) -> Array:
-        return -self.log_peak - self.squares / 2
+        squares = self.squares
+        if self.squares_at and (afresh := (self._cancelled > _DISTANT) & ~self.rotated).any():
+            squares = np.where(afresh, self.squares_at(self._mean), squares)
+        return -self.log_peak - squares / 2
 
     @cached_property
-    def loss(self) -> Array:
+    def _worst(self) -> Array:
+        """The largest ratio of a diagonal entry to its pivot squared."""
         ratios = self.pivots
         np.divide(self.gross[:-1], np.square(ratios, ratios), ratios)
         worst = ratios.max(initial=1)  # much quicker than a maximum for each node
-        if not len(ratios) * worst < 1e8:
-            worst = ratios.max(axis=0, initial=1)
+        return worst if len(ratios) * worst < 1e8 else ratios.max(axis=0, initial=1)
+
+    @cached_property
+    def _cancelled(self) -> Array:
+        """The size of the terms that cancel in the sum of squares at the mean."""
+        if (self._worst * self.gross[-1] < _DISTANT).all():  # a bound, which spares a solve
+            return self.gross[-1]
+        return self._terms_at_mean()
+
+    def _terms_at_mean(self) -> Array:
+        x = self._mean.take(self.pattern.order, axis=0)
+        return np.einsum("ik,ik,ik->k", self.gross, x, x)
+
+    def _from_distance(self, inflation: Array, cancelled: Array) -> Array:
+        """The loss in units of EPS: in the sum of squares, or else in the mean itself."""
+        if not self.squares_at:
+            return cancelled
+        return np.where(cancelled > _DISTANT, np.sqrt(inflation * cancelled), cancelled)
+
+    @cached_property
+    def loss(self) -> Array:
+        inflation = (len(self.gross) - 1) * self._worst
         return EPS * np.where(
             self.rotated,
-            np.sqrt(worst) + np.sqrt(self.gross[-1]),
-            len(ratios) * worst + self._cancelled(worst),
+            np.sqrt(self._worst) + np.sqrt(self.gross[-1]),
+            inflation + self._from_distance(inflation, self._cancelled),
         )
-
-    def _cancelled(self, worst: Array) -> Array:
-        """The size of the terms that cancel in the sum of squares at the mean."""
-        if (worst * self.gross[-1] < 1e9).all():  # a bound, which spares solving for the mean
-            return self.gross[-1]
-        return np.einsum("ik,ik->k", self.gross, np.square(self.mean())[self.pattern.order])
 
     def _sweep(self, kernel: kernels.Kernel, values: Array, x: Array) -> None:
         pattern = self.pattern
@@ -163,8 +195,12 @@ class Factor(Conditional):
         x[0] = 0
         return x
 
-    def mean(self) -> Array:
+    @cached_property
+    def _mean(self) -> Array:
         return self._backward(np.zeros((len(self.pattern.order), len(self.lower))), 1)
+
+    def mean(self) -> Array:
+        return self._mean.copy()
 
     def draw(self, rng: np.random.Generator, count: int) -> Array:
         shape = len(self.pattern.order), count
@@ -195,8 +231,9 @@ class Factor(Conditional):
     def losses(self) -> Array:
         inflation = np.abs(self.gross * self._inverse[self.pattern.diagonal])
         inflation[-1] = self.gross[-1]
-        summed = inflation * (inflation[:-1].sum(axis=0) / inflation[:-1].max(axis=0, initial=1))
-        summed[-1] = self._cancelled(np.array(np.inf))
+        total = inflation[:-1].sum(axis=0)
+        summed = inflation * (total / inflation[:-1].max(axis=0, initial=1))
+        summed[-1] = self._from_distance(total, self._terms_at_mean())
         return EPS * np.where(self.rotated, np.sqrt(inflation), summed)[self.pattern.rank]
 
     def weakest(self) -> Array:

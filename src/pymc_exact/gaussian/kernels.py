@@ -175,7 +175,7 @@ def eliminate(
                 break
             at = ptr[row[q]]
             for p in range(q, end):
-                while row[at] != row[p]:
+                while row[np.uintp(at)] != row[np.uintp(p)]:
                     at += 1
                 _subtract(values, at, values, p, values, q)
     for k in range(len(entries)):
@@ -210,7 +210,7 @@ def invert(
             at = ptr[row[q]]
             _subtract(inverse, q, inverse, at, values, q)
             for p in range(q + 1, end):
-                while row[at] != row[p]:
+                while row[np.uintp(at)] != row[np.uintp(p)]:
                     at += 1
                 _subtract(inverse, p, inverse, at, values, q)
                 _subtract(inverse, q, inverse, at, values, p)
@@ -257,7 +257,9 @@ def rotate(ptr: Array, row: Array, tail: int, rows: tuple[Array, ...], values: A
             else:
                 first = ptr[lead] + (j - lead) * (tail + 1)
                 end = first + size - j
-            radius = math.hypot(values[first], work[j])
+            radius = math.sqrt(values[first] * values[first] + work[j] * work[j])
+            if not 1e-150 < radius < 1e150:
+                radius = math.hypot(values[first], work[j])
             cos, sin = (values[first] / radius, work[j] / radius) if radius else (1, 0)
             values[first], work[j] = radius, 0.0
             following = size

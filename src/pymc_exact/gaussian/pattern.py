@@ -153,7 +153,11 @@ def _elimination_order(links: scipy.sparse.csr_array) -> Array:
     last = degree > min(10 * np.sqrt(len(degree)), len(degree) / 2)
     last[0] = True
     free = np.flatnonzero(~last)
-    inner = links[free][:, free]
+    inner, crowded = links[free][:, free], np.flatnonzero(last)[::-1]
+    linked = np.flatnonzero(np.diff(inner.indptr))
+    earliest = np.minimum.reduceat(inner.indices, inner.indptr[linked])
+    if linked.size and 2 * np.maximum(linked - earliest, 0).sum() <= inner.nnz:
+        return np.concatenate([free, crowded])  # a full band, as in a time series, has no fill
     # The levels of the largest factor have no links among them. Taking them all first
     # beats minimum degree on crossed designs, which starts on rare levels of the others.
     below = scipy.sparse.tril(inner, format="coo")
@@ -166,7 +170,7 @@ def _elimination_order(links: scipy.sparse.csr_array) -> Array:
         across = inner[first][:, ~first]
         inner = inner[~first][:, ~first] + across.T @ across
     rest = free[~first][_minimum_degree(inner)]
-    return np.concatenate([free[first], rest, np.flatnonzero(last)[::-1]])
+    return np.concatenate([free[first], rest, crowded])
 
 
 def _minimum_degree(links: scipy.sparse.csr_array) -> Array:

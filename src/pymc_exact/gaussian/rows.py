@@ -51,7 +51,7 @@ class Linear:
         return arrays.distinct(self.index)
 
     def __call__(self, table: Array, x: Array) -> Array:
-        atoms = x[self.index]
+        atoms = x.take(self.index, axis=0)
         if self.coefficient.any():
             atoms *= table[self.coefficient]
         return self.matrix @ atoms

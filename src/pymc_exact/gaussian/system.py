@@ -1,7 +1,7 @@
 """All the rows of a model, and the choice of how to factor them."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import scipy.linalg
@@ -11,6 +11,7 @@ from pymc_exact import workers
 from pymc_exact.gaussian import arrays
 from pymc_exact.gaussian.arrays import Array
 from pymc_exact.gaussian.factor import Conditional, Factor
+from pymc_exact.gaussian.iterative import Iterative
 from pymc_exact.gaussian.kernels import LANES, LONG_CALL
 from pymc_exact.gaussian.pattern import Pattern
 from pymc_exact.gaussian.pencil import Pencil
@@ -66,18 +67,26 @@ class System:
     @property
     def lanes(self) -> int:
         """The fewest nodes that are worth treating together."""
-        return LANES if self.pattern.lead and self.pattern.tail < 700 else 1
+        pattern = self.pattern
+        mostly_dense = pattern.tail >= 700 and pattern.steps < 10 * pattern.tail**2
+        return LANES if pattern.lead and not mostly_dense else 1
 
     @property
     def threaded(self) -> bool:
         """Whether threads help. Interpreted loops would only compete for the GIL."""
         return not 0 < self.pattern.steps < LONG_CALL or self.always_qr
 
-    def pencil(self, table: Array) -> Pencil | None:
-        """A quick way to draw at many nodes near this one, if the precision allows."""
-        if self.always_qr or self.pattern.lead or self.precision.direct:
+    def shortcut(self, table: Array, allowed: float) -> Pencil | Iterative | None:
+        """A way to draw at many nodes near this one without a factor for each."""
+        if self.always_qr or self.precision.direct:
             return None
-        return Pencil.around(self.precision, table)
+        if not self.pattern.lead and (pencil := Pencil.around(self.precision, table)):
+            return pencil
+        if Iterative.pays(self.parts, self.precision) and self.repairable(table).all():
+            condition = partial(self._factor, allowed=allowed)
+            if not (factor := condition(table)).rotated.any():
+                return Iterative(self.parts, self.precision, table, factor, condition)
+        return None
 
     def holding(self, i: Array, j: Array) -> "System":
         """A system whose conditionals can give the covariances (i, j)."""
@@ -87,14 +96,34 @@ class System:
 
     def condition(self, table: Array, allowed: Array | float) -> Conditional:
         """The Gaussians at some nodes, repaired where the loss is over `allowed`."""
+        return self._factor(table, allowed)
+
+    def _factor(self, table: Array, allowed: Array | float) -> Factor:
         if self.always_qr:
             return self._by_qr(table)
-        factor = Factor(self.pattern, *self.precision(table))
+        afresh = partial(self._squares_at, table) if self._few_rows else None
+        factor = Factor(self.pattern, *self.precision(table), afresh)
         nodes = np.flatnonzero(~(factor.loss <= allowed) & (np.asarray(allowed) < np.inf))
         nodes = nodes[self.repairable(table[:, nodes])]
         if len(nodes):
             factor.replace(nodes, self._by_qr(table[:, nodes]))
         return factor
+
+    @cached_property
+    def _few_rows(self) -> bool:
+        """Whether a pass over the rows costs less than a QR of their compressed form."""
+        entries = sum(int(rows.widths.sum()) for rows in self.parts)
+        return not self.small and entries < 10 * self.precision.work
+
+    def _squares_at(self, table: Array, x: Array) -> Array:
+        total = np.zeros(table.shape[1])
+        for rows in self.parts:
+            values = rows(table, x)
+            if len(rows.weight) == 1:
+                total += table[rows.weight[0]] * np.einsum("rk,rk->k", values, values)
+            else:
+                total += np.einsum("rk,rk,rk->k", table[rows.weight], values, values)
+        return total
 
     def repairable(self, table: Array) -> Array:
         """The nodes that QR can take: those with no negative weight."""

@@ -134,7 +134,7 @@ class _WideSystem(System):
     def threaded(self) -> bool:
         return True
 
-    def pencil(self, table: Array) -> None:
+    def shortcut(self, table: Array, allowed: float) -> None:
         return None
 
     def holding(self, i: Array, j: Array) -> System:

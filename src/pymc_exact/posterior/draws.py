@@ -11,6 +11,7 @@ from pymc_exact import workers
 from pymc_exact.detector.expr import Program, Value
 from pymc_exact.errors import AccuracyError, quoted
 from pymc_exact.gaussian.arrays import Array
+from pymc_exact.gaussian.iterative import Iterative
 from pymc_exact.gaussian.pencil import Pencil
 from pymc_exact.limits import require_room
 from pymc_exact.posterior.fitting import Fit
@@ -69,19 +70,21 @@ def draw(
     if fit.integrator:
         theta = problem.space(*placement.draw(fit.integrator, rng, count))[0]
     results: dict[Any, Array] = {}
-    pencil = None
+    shortcut = None
     if names and theta:
-        pencil = problem.system.pencil(problem.table(fit.nodes.values, 1))
-    batches = (
-        problem.batches(count, factored=pencil is None) if names else workers.pieces(count, 2**20)
-    )
+        shortcut = problem.system.shortcut(problem.table(fit.nodes.values, 1), 10 * problem.allowed)
+    batches = workers.pieces(count, 2**20)
+    if isinstance(shortcut, Iterative):
+        batches = workers.pieces(count, shortcut.lanes)
+    elif names:
+        batches = problem.batches(count, factored=shortcut is None)
     seeds = np.random.SeedSequence(rng.integers(2**63, size=2).tolist()).spawn(len(batches))
 
     def fill(k: int) -> None:
         at, own = batches[k], np.random.Generator(np.random.SFC64(seeds[k]))
         values, size = {name: v[at] for name, v in theta.items()}, at.stop - at.start
         if names:
-            table, x = _gaussian(problem, pencil, values, size, own)
+            table, x = _gaussian(problem, shortcut, values, size, own)
             values |= {name: read(table, x) for name, read in readers.items()}
         for part in workers.pieces(size, 2**20 // program.width):
             some = {name: value[part] for name, value in values.items()}
@@ -99,16 +102,21 @@ def draw(
 
 def _gaussian(
     problem: Problem,
-    pencil: Pencil | None,
+    shortcut: Pencil | Iterative | None,
     theta: dict[str, Array],
     count: int,
     rng: np.random.Generator,
 ) -> tuple[Array, Array]:
     """The table at some draws of θ, and a draw of x for each."""
-    if pencil is not None:
+    if shortcut is not None:
         table = problem.table(theta, count)
-        if (x := pencil.draw(table, rng)) is not None:
+        if (x := shortcut.draw(table, rng)) is not None:
             return table, x
+        parts = [
+            _gaussian(problem, None, {k: v[at] for k, v in theta.items()}, at.stop - at.start, rng)
+            for at in problem.batches(count)
+        ]
+        return table, np.hstack([x for _, x in parts])
     nodes = problem.at(theta, count if theta else 1, 10 * problem.allowed)
     if not np.isfinite(nodes.conditional.loss).all():
         raise AccuracyError(

@@ -37,16 +37,19 @@ class Posterior(Distribution):
     def __init__(self, fit: Fit, streamed: frozenset[str] = frozenset()) -> None:
         """`streamed` names the containers whose rows have been compressed away."""
         self._reading = reading = fit.problem.reading
-        self._snapshot, self._streamed = reading.snapshot, streamed
+        self._snapshot, self._streamed, self._error = reading.snapshot, streamed, fit.rounding
         super().__init__(fit, fit.problem, reading.snapshot)
 
     def _settle(self) -> "Posterior":
-        """Integrate the free variables, together, so that any refusal comes now."""
-        if not self._groups:
-            names = [rv.name for rv in self._snapshot.free]
-            self._free = Group(self._fit, self._problem, [self._quantity(k) for k in names])
-            _ = self._free.moments
-            self._groups = dict.fromkeys(names, self._free)
+        """Integrate the free variables, so that any refusal comes now.
+
+        The Gaussian block goes apart: its nodes are dearer, and it often needs fewer.
+        """
+        for names in (self.structure.gaussian, self.structure.hyperparameters):
+            if names and names[0] not in self._groups:
+                group = Group(self._fit, self._problem, [self._quantity(k) for k in names])
+                self._error = max(self._error, group.moments.error)
+                self._groups |= dict.fromkeys(names, group)
         return self
 
     @property
@@ -62,9 +65,7 @@ class Posterior(Distribution):
     @property
     def error(self) -> float:
         """The estimated numerical error of the means and sds, in posterior sds."""
-        integrator = self._fit.integrator
-        settled = integrator.settled[1].error if integrator else 0.0
-        return max(self._fit.rounding, settled, self._free.moments.error)
+        return self._error
 
     def _names(self, var_names: Names) -> list[str]:
         return chosen(var_names, self._snapshot.main, self._snapshot.stored)

@@ -102,15 +102,18 @@ class Problem:
         width += self.system.width
         lanes = max(
             (2**18 if self.system.threaded else 2**20) // width,
-            min(self.system.lanes, 2**24 // width),
+            min(self.system.lanes, 2**25 // width),
         )
         if count * self.work > 8e6 and self.system.threaded:
-            lanes = min(lanes, -(-count // 2))
+            lanes = min(lanes, max(-(-count // 2), self.system.lanes))
         return workers.pieces(count, lanes)
 
     def run[T, R](self, function: Callable[[T], R], batches: Sequence[T]) -> list[R]:
         """Work through batches of nodes, on all cores if that helps."""
-        return workers.run(function, batches, self.closed_form or self.system.threaded)
+        if self.closed_form:
+            return workers.run(function, batches)
+        room = 2**26 // (self.system.width * self.system.lanes)  # each thread holds a batch
+        return workers.run(function, batches, min(max(room, 2), 8) if self.system.threaded else 1)
 
     @cached_property
     def only(self) -> Conditional:

@@ -139,7 +139,8 @@ class Group:
     @cached_property
     def _crowded(self) -> Mixture:
         assert self.fit.integrator
-        cost = (self.problem.work if self.random else self.program.work) + 30 * self.size
+        weighed = self.random or not self.fit.integrator.settled[0].grids
+        cost = (self.problem.work if weighed else self.program.work) + 30 * self.size
         rule = placement.crowd(self.fit.integrator, int(np.clip(3e8 / cost, 1024, 2**16)))
         means, variances = self.conditional(rule)
         return Mixture(rule.weight, means, np.sqrt(variances.clip(0)))

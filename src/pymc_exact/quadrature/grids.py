@@ -1,4 +1,4 @@
-"""Product rules for up to three axes, and the smooth density that they stand for."""
+"""Product rules for a few axes, and the smooth density that they stand for."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -48,9 +48,9 @@ class Grid(ABC):
     spacing: float
 
     @property
-    def faithful(self) -> bool:
-        """Whether `density` can be relied on as far as the rule can."""
-        return True
+    def misfit(self) -> float:
+        """How far the first and second moments of `density` are from the rule's."""
+        return 0.0
 
     @abstractmethod
     def density(self, axes: Sequence[Array], state: int | None) -> Array:
@@ -86,14 +86,18 @@ class Hermite(Grid):
         return np.exp(_resampled(values, matrices) - sum(np.ix_(*[z**2 / 2 for z in axes])))
 
     @cached_property
-    def faithful(self) -> bool:
-        """Whether the interpolant has the same first and second moments as the nodes."""
+    def misfit(self) -> float:
         axes = [np.arange(-5.5, 5.6, 0.5)] * len(self.points)
-        moments = []
-        for z, weight in ((axes, self.density(axes, None)), (self.points, self._weight)):
-            points = mesh(z).reshape(weight.size, -1)
-            moments.append(np.hstack([points, points**2 / 2]).T @ weight.ravel() / weight.sum())
-        return bool(np.abs(moments[0] - moments[1]).max() < 2e-3)
+        nodes = self._weight.reshape([len(at) for at in self.points])
+        gaps = _axis_moments(axes, self.density(axes, None)) - _axis_moments(self.points, nodes)
+        return float(np.nan_to_num(np.abs(gaps).max(), nan=np.inf))
+
+
+def _axis_moments(axes: Sequence[Array], weight: Array) -> Array:
+    """The means of z and of z² / 2 along each axis."""
+    every = set(range(len(axes)))
+    margins = [weight.sum(tuple(every - {k})) / weight.sum() for k in range(len(axes))]
+    return np.array([[z @ m, z**2 @ m / 2] for z, m in zip(axes, margins, strict=True)])
 
 
 class Lattice(Grid):
@@ -164,7 +168,7 @@ def _axes(grid: Grid, spacings: Sequence[float]) -> list[Array]:
 def place(grid: Grid, state: int | None, uniforms: Array) -> Array:
     """Points u with the grid's density, from uniform numbers (points, axes + 1)."""
     size = len(grid.bounds)
-    axes = _axes(grid, [min(grid.spacing, (0.02, 0.1, 0.3)[size - 1])] * size)
+    axes = _axes(grid, [min(grid.spacing, (0.02, 0.1, 0.3, 0.4)[size - 1])] * size)
     density = grid.density(axes, state)
     for axis in range(size):
         density = _sharpened(density, axis, 1 / 12)
@@ -186,8 +190,8 @@ BLUR = 1.1
 def lines(grid: Grid, state: int | None, axis: int) -> tuple[Array, Array]:
     """Points u, (lines, length, axes), fine along one axis, and their weights."""
     size = len(grid.bounds)
-    spacings = [min(grid.spacing, (0, 0.25, 0.5)[size - 1])] * size
-    spacings[axis] = min(grid.spacing / 2, (0.005, 0.04, 0.1)[size - 1])
+    spacings = [min(grid.spacing, (0, 0.25, 0.5)[size - 1]) if size < 4 else 0.9] * size
+    spacings[axis] = min(grid.spacing / 2, (0.005, 0.04, 0.1, 0.15)[size - 1])
     axes = _axes(grid, spacings)
     weight = _sharpened(grid.density(axes, state), axis, BLUR**2)
     weight = np.moveaxis(weight, axis, -1).reshape(-1, len(axes[axis]))

@@ -22,6 +22,7 @@ type Quantities = Callable[[Rule], tuple[Array, Array]]
 """Conditional means and variances of some quantities at a rule's nodes."""
 
 GRID_AXES = 3
+_HERMITE_AXES = 4
 _DEAR = 2e5  # nanoseconds a node, past which a lattice is slow
 _COARSEST = (0.5, 0.8, 1.1)
 DEPTHS = (15.0, 30.0, 60.0, 120.0)
@@ -105,6 +106,7 @@ class Integrator:
         size, sizes = self.target.dimension, list[float]([0])
         if family == "hermite":
             sizes = [3, 4, 5, 6] if self.peaks[0].nearly_gaussian[1].any() else [3, 4, 6, 8]
+            sizes = sizes if size <= GRID_AXES else [3, 4, 5]
         elif Level(family, 0).random:
             sizes = [2**k for k in range(7, self._longest.bit_length())]
         elif family != "states":
@@ -116,11 +118,11 @@ class Integrator:
         target, size, alone = self.target, self.target.dimension, len(self.peaks) == 1
         if not size:
             yield "states", False
+        if 0 < size <= _HERMITE_AXES and alone and target.states == 1 and smoothness == 2:
+            skewed = self.peaks[0].nearly_gaussian[1].sum()
+            if not skewed or (skewed < min(size, 3) and target.work > _DEAR):
+                yield "hermite", True
         if 0 < size <= GRID_AXES and smoothness:
-            if alone and target.states == 1 and smoothness == 2:
-                skewed = self.peaks[0].nearly_gaussian[1].sum()
-                if not skewed or (skewed < size and target.work > _DEAR):
-                    yield "hermite", True
             if target.logarithmic.sum() > 1:
                 yield from [("lattice", True), ("ridge", False)]
             yield "lattice", False
@@ -236,7 +238,8 @@ class Integrator:
                 moments.error = _error(level, gaps, smoothness == 2)
             elif family != "states":
                 continue
-            if moments.error <= self.tolerance and not all(grid.faithful for grid in stage.grids):
+            bound = 2e-3 if self.target.dimension <= GRID_AXES else 1e-2
+            if moments.error <= self.tolerance and any(g.misfit > bound for g in stage.grids):
                 moments.error = np.inf  # draws and quantiles would be off
             if moments.error <= self.tolerance:
                 moments.mark(endless)
@@ -292,9 +295,11 @@ class Integrator:
     def detailed(self) -> Stage:
         """A finer stage if one is cheap, since a density needs more nodes than a moment."""
         stage, size = self.settled[0], self.target.dimension
+        if size >= GRID_AXES:
+            return stage
         family = stage.level.family if stage.level.grows else "lattice"
         spacing = stage.level.size if stage.level.grows else 0.9
-        spacing *= (0.35, 0.6, 1)[size - 1]
-        if size == GRID_AXES or (12 / spacing) ** size > self.target.affordable(0.03, 0, 10**5):
+        spacing *= (0.35, 0.6)[size - 1]
+        if (12 / spacing) ** size > self.target.affordable(0.03, 0, 10**5):
             return stage
         return self.stage(Level(family, spacing)) or stage
