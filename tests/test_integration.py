@@ -271,3 +271,19 @@ def test_four_well_determined_scales():
     assert_allclose((posterior.summary() - expected).div(truth.std(), axis=0), 0, atol=2e-3)
     draws = posterior.sample(5000, random_seed=0)["posterior"]["v"].to_numpy()
     assert stats.kstest(truth.cdf(draws).ravel(), "uniform").pvalue > 1e-3
+
+
+def test_moments_that_an_exponential_makes_infinite():
+    with pm.Model() as model:
+        x = pm.Exponential("x", 1)
+        for name, rate in (("mild", 0.2), ("wild", 0.7), ("endless", 2)):
+            pm.Deterministic(name, 3 - 5 * pm.math.exp(rate * x))
+        pm.Deterministic("undefined", pm.math.log(-x))
+    posterior = pe.solve(model)
+    names = ["mild", "wild", "endless"]
+    assert_allclose(flat(posterior.mean(names)), [3 - 5 / 0.8, 3 - 5 / 0.3, -np.inf], rtol=1e-3)
+    assert_allclose(
+        flat(posterior.std(names)), [5 * (1 / 0.6 - 1 / 0.64) ** 0.5, np.inf, np.inf], 1e-3
+    )
+    with pytest.raises(pe.InvalidModelError, match="'undefined' is NaN"):
+        posterior.mean("undefined")

@@ -2,6 +2,7 @@
 
 import arviz as az
 import numpy as np
+import pandas as pd
 import pymc as pm
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -238,42 +239,6 @@ def test_the_estimator_is_refused_where_the_mean_is_not_linear():
             pe.solve(model).estimator()
 
 
-def labelled(link):
-    with pm.Model(coords={"g": list("abc")}):
-        z = pm.Normal("z", 0, 5, dims="g")
-        mu = link(z, pm.Data("u", [0.0, 10, 20], dims="g"))[pm.Data("i", [0, 1, 2])]
-        pm.Normal("y", mu, 0.1, observed=[-3.0, 0, 3])
-        return pe.solve()
-
-
-def test_containers_follow_their_labels():
-    posterior = labelled(lambda z, u: z + u)
-    moved = posterior.predict({"i": [0]}, coords={"g": list("cba")})
-    assert_allclose(moved.summary(), posterior.predict({"i": [2]}).summary())
-
-
-@pytest.mark.parametrize(
-    ("link", "labels"),
-    [
-        (lambda z, u: z - z.mean(), "abcd"),
-        (lambda z, u: z - z.mean(), "c"),
-        (lambda z, u: z.cumsum(), "d"),
-        (lambda z, u: z + u, "abd"),
-    ],
-)
-def test_coords_that_would_change_what_a_prediction_means(link, labels):
-    with pytest.raises(pe.SolveError, match="cannot be predicted"):
-        labelled(link).predict({"i": [0]}, coords={"g": list(labels)})
-
-
-def test_latents_of_fitted_rows_are_not_lent_to_new_ones():
-    with pm.Model():
-        x = pm.Data("x", X)
-        pm.Normal("y", pm.Normal("b") * x + pm.Normal("u", shape=x.shape[0]), 1, observed=Y)
-        with pytest.raises(pe.SolveError, match="do not start with the fitted ones"):
-            pe.solve().predict({"x": np.ones(20)})
-
-
 def test_a_prediction_keeps_its_own_inputs_and_checks_its_scale():
     with pm.Model():
         x = pm.Data("x", [1.0, 2, 3])
@@ -284,3 +249,41 @@ def test_a_prediction_keeps_its_own_inputs_and_checks_its_scale():
     assert_allclose(flat(predictive.mean()), posterior.mean()["b"], atol=1e-3)
     with pytest.raises(pe.SolveError, match="must be positive"):
         posterior.predict({"x": buffer})
+
+
+@pytest.mark.parametrize("x", [np.inf, 0.0])
+def test_an_infinite_predictor_is_refused_at_once(x):
+    with pm.Model():
+        mu = pm.Deterministic("mu", pm.Normal("b") * pm.math.log(pm.Data("x", [1.0, 2, 3])))
+        pm.Normal("y", mu, pm.HalfNormal("s"), observed=[1.0, 3, 2])
+        with pytest.raises(pe.InvalidModelError, match=r"infinity in .*'x'"):
+            pe.solve().predict({"x": [x, 2]})
+
+
+def test_dates_are_not_taken_for_numbers():
+    with pytest.raises(pe.InvalidModelError, match=r"'x' must hold numbers.*dates"):
+        pe.solve(hierarchy()).predict({"x": pd.date_range("2020", periods=1), "group": [0]})
+
+
+def test_loo_groups_lie_along_their_own_dimension():
+    with pm.Model(coords={"r": range(4), "c": range(4)}):
+        pm.Data("half", [0, 0, 1, 1], dims="c")
+        pm.Normal("y", pm.Normal("a"), 1, observed=(y := noise(4, 4)), dims=("r", "c"))
+        found = pe.solve().loo("half").elpd_i
+    whole, left, right = (
+        stats.multivariate_normal.logpdf(part.ravel(), cov=1 + np.eye(part.size))
+        for part in (y, y[:, :2], y[:, 2:])
+    )
+    assert_allclose(found, [whole - right, whole - left])
+
+
+@pytest.mark.parametrize(
+    ("prior", "finite"), [(0.4, [True, True]), (1, [True, False]), (2, [False] * 2)]
+)
+def test_lognormal_predictions_have_only_the_moments_that_exist(prior, finite):
+    # The mean has exp(s² / 2) in it, and the variance exp(2s²).
+    with pm.Model():
+        mu = pm.Normal("b") * pm.Data("x", X)
+        pm.LogNormal("y", mu, pm.HalfNormal("s", prior), observed=np.exp(X + noise(18, seed=1) / 2))
+        found = pe.solve().predict({"x": [0.0]}).summary()
+    assert list(np.isfinite(found.iloc[0])) == [*finite, True, True]

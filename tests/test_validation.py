@@ -204,3 +204,17 @@ def test_help_does_not_import_pymc(flag):
     script = f"import sys, pymc_exact_cli as c; c.main(['{flag}'], standalone_mode=False)"
     script += "; sys.exit('pymc' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == 0
+
+
+def test_output_with_labels_that_netcdf_lacks(tmp_path):
+    file, output = tmp_path / "model.py", tmp_path / "draws.nc"
+    file.write_text(
+        "import pandas as pd, pymc as pm\n"
+        "with pm.Model(coords={'t': pd.period_range('2020', periods=2, freq='M')}) as model:\n"
+        "    pm.Normal('y', pm.Normal('x', dims='t'), 1, observed=[0, 1], dims='t')\n"
+    )
+    assert run("validate", file, "--no-mcmc", "--draws", 10, "--output", output).exit_code == 0
+    draws = xr.load_datatree(output)["posterior"]["x"]
+    assert (draws.shape, list(draws["t"])) == ((4, 10, 2), ["2020-01", "2020-02"])
+    assert run("solve", file, "--output", output, "--report", output).exit_code == 2
+    assert run("solve", file, "--tolerance", "nan").exit_code == 2

@@ -68,10 +68,11 @@ def solve(
 
 
 def validate(name: str, model: Any, *, keep: bool, **options: Any) -> Outcome:
+    count = options["draws"] if options.get("mcmc", True) else options.pop("draws")
     result = validation.validate(model, **options)
     draws = result.idata if keep else None
     if keep and draws is None:
-        draws = result.posterior.sample(random_seed=result.random_seed)
+        draws = result.posterior.sample(count, random_seed=result.random_seed)
     return Outcome(result.verdict, repr(result), result.to_dict(), result.section(name), draws)
 
 
@@ -120,13 +121,21 @@ def run(
     return next((code for status, code in EXIT_CODES.items() if status in statuses), 0)
 
 
+def _storable(group: xr.Dataset) -> xr.Dataset:
+    """With labels that netCDF has no type for, such as periods, as text."""
+    odd = {dim: index for dim, index in group.indexes.items() if index.to_numpy().dtype == object}
+    return group.assign_coords({dim: list(map(str, index)) for dim, index in odd.items()})
+
+
 def _write_draws(path: Path, trees: dict[str, xr.DataTree], nested: bool) -> None:
     """One model's groups, or a group for each model that holds its own."""
     if not trees:
         return
     stems = [Path(name).name.replace(".py", "") for name in trees]
     names = [s if stems.count(s) == 1 else f"{s}_{k}" for k, s in enumerate(stems, 1)]
-    children = dict(zip(names, trees.values(), strict=True))
+    children = {
+        k: t.map_over_datasets(_storable) for k, t in zip(names, trees.values(), strict=True)
+    }
     with atomically(path) as scratch:
         tree = xr.DataTree(children=children) if nested else children[names[0]]
         tree.to_netcdf(scratch, engine="h5netcdf")

@@ -27,6 +27,12 @@ def _writable(context: click.Context, option: click.Parameter, path: Path | None
     return path
 
 
+def _fraction(context: click.Context, option: click.Parameter, value: float | None) -> float | None:
+    if value is not None and not 0 < value < 1:  # click.FloatRange lets NaN through
+        raise click.BadParameter("it must be between 0 and 1")
+    return value
+
+
 def _file(name: str, text: str) -> Callable[..., Any]:
     kind = click.Path(dir_okay=False, writable=True, path_type=Path)
     return click.option(name, type=kind, callback=_writable, help=text)
@@ -43,6 +49,9 @@ _seed = click.option("--seed", type=click.IntRange(0), default=0, show_default=T
 
 
 def _run(command: str, paths: list[str], *files: Any, **options: Any) -> None:
+    written = [file.resolve() for file in files if isinstance(file, Path)]
+    if len(set(written)) < len(written):
+        raise click.UsageError("--report and --output need different files")
     try:
         from pymc_exact import cli
 
@@ -80,7 +89,8 @@ def explain(paths: list[str], to_json: bool) -> None:
 @_seed
 @click.option(
     "--tolerance",
-    type=click.FloatRange(0, 1, min_open=True, max_open=True),
+    type=float,
+    callback=_fraction,
     help="The integration error allowed, in posterior sds.",
 )
 def solve(
@@ -100,7 +110,8 @@ def solve(
 @click.option("--sampler", type=click.Choice(["pymc", "nutpie"]), default="pymc", show_default=True)
 @click.option(
     "--target-accept",
-    type=click.FloatRange(0, 1, min_open=True, max_open=True),
+    type=float,
+    callback=_fraction,
     default=0.9,
     show_default=True,
 )
@@ -119,5 +130,5 @@ def validate(
     if sampler == "nutpie" and not importlib.util.find_spec("nutpie"):
         raise click.UsageError("nutpie is not installed: pip install 'pymc-exact[nutpie]'")
     sampling |= {"nuts_sampler": sampler, "progressbar": sys.stderr.isatty()}
-    options = {"mcmc": False} if no_mcmc else sampling
+    options = {"mcmc": False, "draws": sampling["draws"]} if no_mcmc else sampling
     _run("validate", paths, to_json, report, output, keep=bool(output), random_seed=seed, **options)

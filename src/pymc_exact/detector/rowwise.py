@@ -22,6 +22,7 @@ from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 
 from pymc_exact.detector import named_dims
+from pymc_exact.detector.lookups import Lookups
 from pymc_exact.detector.snapshot import Snapshot
 from pymc_exact.errors import InvalidModelError, SolveError, UnsupportedModelError, quoted
 
@@ -48,6 +49,14 @@ _VIEWS = (
 )
 
 
+def _entries(mark: Mark) -> Axes:
+    return mark.marks if isinstance(mark, Lengths) else mark
+
+
+def _labels_of(dim: str | None) -> str:
+    return f"the labels of '{dim}'"
+
+
 class Marks:
     """Follows marked axes through the parameters of observed variables."""
 
@@ -58,18 +67,21 @@ class Marks:
         rows: Mapping[str, int] = {},
         fresh: Collection[str] | None = None,
         wording: tuple[str, str] = ("", ""),
+        lenient: Collection[str] = (),
     ) -> None:
         """Mark some dims of the unknowns, and the row axis of some containers.
 
         If labels have moved, `fresh` names the containers that may index them. `wording`
-        is how a refusal starts, with {} for the variable, and ends.
+        is how a refusal starts, with {} for the variable, and ends. Along the `lenient`
+        dims, only a sum or mean counts as mixing.
         """
         self.snapshot, self.fresh, self.wording = snapshot, fresh, wording
-        self.name, self.lenient = "", False
+        self.name, self.lenient = "", set(map(_labels_of, lenient))
+        self.lookups = Lookups(snapshot)
         self.marks: dict[Variable, Mark] = {}
         for var in (*snapshot.free, *snapshot.data.values()):
             own = snapshot.dims_of(var.name, var.ndim)
-            axes = [f"the labels of '{dim}'" if dim in dims else None for dim in own]
+            axes = [_labels_of(dim) if dim in dims else None for dim in own]
             if var.name in rows:
                 axes[rows[var.name]] = ROWS
             if any(axes):
@@ -81,47 +93,52 @@ class Marks:
     def check(self, rv: Variable) -> None:
         """Refuse unless the rows of an observed variable are independent."""
         self.name, response = rv.name, self.snapshot.values[rv]
-        plain, axes = named_dims.plain(rv)
-        op = plain.owner.op
-        if not isinstance(op, RandomVariable):
+        if not isinstance(named_dims.plain(rv)[0].owner.op, RandomVariable):
             raise self._mixes("its distribution ties the rows together")
-        parameters = op.dist_params(plain.owner)
-        self._follow([response, *parameters])
-        own = self._axes(response)
-        if ROWS not in own:
-            containers = self._containers(response)
-            if containers:
+        self._follow([response])
+        if ROWS not in self._axes(response):
+            self._parameters(rv, None)
+            if containers := self._containers(response):
                 raise InvalidModelError(f"'{rv.name}' also needs the column {quoted(containers)}.")
             raise UnsupportedModelError(
                 f"The observed values of '{rv.name}' are not in a pm.Data, so a batch cannot "
                 "supply them. Write observed=pm.Data(...)."
             )
-        operands = [
-            (
-                response,
-                tuple(own[axes.index(k)] for k in range(len(own))),
-                op.ndim_supp,
-                [response.type.shape[axes.index(k)] for k in range(len(own))],
-            )
-        ]
-        operands += [
-            (p, self._axes(p), n, p.type.shape)
-            for p, n in zip(parameters, op.ndims_params, strict=True)
-        ]
-        self._batch(operands, "its covariance")
+        self._parameters(rv, response)
 
-    def check_parameters(self, var: Variable, lenient: bool = False) -> None:
+    def check_parameters(self, var: Variable, with_values: bool = False) -> None:
         """Refuse if a variable's value or parameters mix a marked axis.
 
-        If `lenient`, only a sum or mean over it counts as mixing.
+        `with_values` also requires that the parameters line up with the variable's values.
         """
-        self.name, self.lenient = var.name, lenient
-        inputs = [var]
-        if var in self.snapshot.values:
-            node = named_dims.plain(var)[0].owner
-            plain = isinstance(node.op, RandomVariable)
-            inputs = node.op.dist_params(node) if plain else node.inputs
-        self._follow(inputs)
+        self.name = var.name
+        if var not in self.snapshot.values:
+            return self._require_lookups([var])
+        value = var if var in self.snapshot.free else self.snapshot.values[var]
+        return self._parameters(var, value if with_values else None)
+
+    def _parameters(self, rv: Variable, value: Variable | None) -> None:
+        """Follow the parameters, and require that they pair up, and with the value if given."""
+        plain, axes = named_dims.plain(rv)
+        op, values = plain.owner.op, [] if value is None else [value]
+        regular = isinstance(op, RandomVariable)
+        if not regular and (tied := set(filter(None, self._axes(rv))) - self.lenient):
+            raise self._mixes(f"its distribution ties together {min(tied)}")
+        parameters = op.dist_params(plain.owner) if regular else plain.owner.inputs
+        self._require_lookups([*values, *parameters])
+        operands = list(map(self._operand, parameters, op.ndims_params)) if regular else []
+        for var in values:
+            order, own = [axes.index(k) for k in range(var.ndim)], self._axes(var)
+            lengths = [var.type.shape[k] for k in order]
+            operands.insert(0, (var, tuple(own[k] for k in order), op.ndim_supp, lengths))
+        if {mark for _, marks, *_ in operands for mark in marks if mark} - self.lenient:
+            self._batch(operands, "its covariance")
+
+    def _require_lookups(self, outputs: Sequence[Variable]) -> None:
+        self.lookups = Lookups(self.snapshot)
+        self._follow(outputs)
+        if self.fresh is not None and (fault := self.lookups.fault(outputs, self.fresh)):
+            raise self._mixes(fault)
 
     def by_row(self) -> list[Variable]:
         """The variables met so far that have an entry for each row."""
@@ -153,22 +170,22 @@ class Marks:
                         self.marks[var] = self.marks[snapshot.values[var]]
             if any(var in self.marks for var in node.inputs):
                 for out, mark in zip(node.outputs, self._passed_on(node), strict=False):
-                    if any(mark.marks if isinstance(mark, Lengths) else mark):
+                    if any(_entries(mark)):
                         self.marks[out] = mark
 
     def _passed_on(self, node: Apply) -> Sequence[Mark]:
         try:
             return self._rule(node)
         except SolveError:
-            if (
-                not self.lenient
-                or isinstance(node.op, elemwise.CAReduce)
-                or type(node.op).__name__ == "XReduce"
-            ):
+            marks = [self.marks[var] for var in node.inputs if var in self.marks]
+            names = {name for m in marks for name in _entries(m) if name}
+            totals = isinstance(node.op, elemwise.CAReduce) or type(node.op).__name__ == "XReduce"
+            if totals or not names <= self.lenient:
                 raise
-        # A lag or a running sum keeps its operand's axes.
-        first = self.marks.get(node.inputs[0])
-        return [first] if isinstance(first, tuple) and len(first) == node.outputs[0].ndim else []
+        # A lag, a join or a running sum keeps its operand's axes.
+        arrays = [mark for mark in marks if isinstance(mark, tuple)]
+        sizes = [getattr(out.type, "ndim", 0) for out in node.outputs]
+        return [next((mark for mark in arrays if len(mark) == n), ()) for n in sizes]
 
     def _batch(self, operands: Sequence[tuple[Variable, Axes, int, Any]], label: str) -> Axes:
         """The marks of broadcast leading axes. Each operand has some core axes, unmarked."""
@@ -191,9 +208,11 @@ class Marks:
         return tuple(result)
 
     def _left_behind(self, var: Variable, mark: str) -> Exception:
-        if containers := self._containers(var):
+        containers = self._containers(var)
+        if containers and mark == ROWS:
             return InvalidModelError(f"'{self.name}' also needs the column {quoted(containers)}.")
-        return self._mixes(f"something that is not a pm.Data has an entry for each of {mark}")
+        kind = "is not a pm.Data" if mark == ROWS else "lacks that dimension"
+        return self._mixes(f"something that {kind} has an entry for each of {mark}")
 
     def _operand(self, var: Variable, core: int = 0) -> tuple[Variable, Axes, int, Any]:
         return var, self._axes(var), core, var.type.shape
@@ -214,8 +233,9 @@ class Marks:
                 if b in self.marks
             }
             inner = copy.copy(self)
-            inner.marks, inner.fresh = given, None
+            inner.marks, inner.lookups = given, Lookups(self.snapshot)
             inner._follow(outputs)
+            self.lookups.adopt(inner.lookups, node, inputs, outputs)
             return [inner.marks.get(out, ()) for out in outputs]
         if isinstance(op, Shape):
             return [Lengths(self._axes(x))]
@@ -285,14 +305,6 @@ class Marks:
             return result
         return tuple(result[kept.index(k)] if k in kept else None for k in range(ndim))
 
-    def _require_fresh(self, index: Variable, mark: str) -> None:
-        used = set(ancestors([index], self.snapshot.free))
-        sources = [name for name, var in self.snapshot.data.items() if var in used]
-        if not sources or not set(sources) <= set(self.fresh or ()):
-            raise self._mixes(
-                f"{quoted(sources) or 'a constant'} indexes {mark} in their old order"
-            )
-
     def _indexed(self, node: Apply) -> Axes:
         x, *indices = node.inputs
         marks, key = self._axes(x), subtensor.unflatten_index_variables(indices, node.op.idx_list)
@@ -309,8 +321,8 @@ class Marks:
             elif mark == ROWS or entry.dtype == "bool" or (mark and not entry.ndim):
                 raise self._mixes(f"an index picks among {mark or ROWS}")
             else:
-                if mark and self.fresh is not None:
-                    self._require_fresh(entry, mark)
+                if mark and mark not in self.lenient:
+                    self.lookups.found[node, entry] = mark
                 lookups.append(
                     self._operand(entry)
                     if hasattr(entry.type, "shape")

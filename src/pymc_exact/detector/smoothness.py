@@ -67,3 +67,9 @@ def only_scales(steps: Iterable[Expr]) -> bool:
         )
         for node in steps
     )
+
+
+def exponential(steps: Iterable[Expr]) -> bool:
+    """Whether the steps may grow faster than any power."""
+    fast = ("exp", "expm1", "exp2", "sinh", "cosh", "gamma")
+    return any(n.label in fast or (n.label == "pow" and ex.symbolic(n.args[1])) for n in steps)

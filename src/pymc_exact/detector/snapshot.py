@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors, graph_inputs
@@ -84,7 +85,9 @@ class Snapshot:
         lengths = {dim: (len(v), f"its coords have {len(v)}") for dim, v in labels.items()}
         for name, given in data.items():
             container = self._container(name)
-            value = other.shared[container] = self._converted(name, given, borrow)
+            value = other.shared[container] = self._converted(
+                name, self._aligned(name, given, self.coords | labels), borrow
+            )
             for dim, length in zip(self.dims.get(name, ()), value.shape, strict=False):
                 have = lengths.setdefault(dim, (length, f"'{name}' has {length}"))
                 if dim is not None and have[0] != length:
@@ -136,10 +139,47 @@ class Snapshot:
         lookups = (v.owner for v in steps if v.owner and isinstance(v.owner.op, AdvancedSubtensor))
         return any(self.data[name] in node.inputs[1:] for node in lookups)
 
+    def _aligned(self, name: str, given: Any, coords: Mapping[str, Any]) -> Any:
+        """A pandas or xarray object that carries a dimension's names, put in their order.
+
+        Rows keep their order, since they must stay beside those of the other containers.
+        """
+        dims = self.dims_of(name)
+        if isinstance(given, xr.DataArray):
+            given = given.transpose(*dims) if set(given.dims) == set(dims) else given
+            indexes = [given.indexes.get(dim) for dim in given.dims]
+        else:
+            indexes = given.axes if isinstance(given, pd.Series | pd.DataFrame) else []
+        rows = {dim for rv in self.observed for dim in self.dims_of(rv.name)[:1]}
+        for axis, (dim, own) in enumerate(zip(dims, indexes, strict=False)):
+            if own is None or own.dtype.kind in "iu" or not dim or dim in rows or dim not in coords:
+                continue
+            if not axis and not any(dim in self.dims_of(rv.name) for rv in self.free):
+                continue
+            wanted = pd.Index(coords[dim], tupleize_cols=False)
+            if len(own) != len(wanted) or not own.is_unique:
+                continue
+            places = pd.Index(list(own), tupleize_cols=False).get_indexer(wanted)
+            if ((places < 0) | (places == np.arange(len(places)))).all():
+                continue
+            if (places < 0).any():
+                raise InvalidModelError(
+                    f"'{name}' has the labels {quoted(map(str, own))} along '{dim}', where the "
+                    f"model has {quoted(map(str, wanted))}. Pass those, or a plain array."
+                )
+            labelled = isinstance(given, xr.DataArray)
+            given = given.isel({given.dims[axis]: places}) if labelled else given.take(places, axis)
+        return given
+
     def _converted(self, name: str, given: Any, borrow: bool) -> Array:
         """New contents for a container, of its own kind and number of axes."""
         old = np.asarray(self.value_of(name))
         try:
+            kinds = (
+                given.dtypes if isinstance(given, pd.DataFrame) else [getattr(given, "dtype", 0)]
+            )
+            if any(getattr(kind, "kind", "") in ("M", "m") for kind in kinds):
+                raise TypeError("convert its dates to the units that the model was built with")
             if isinstance(given, pd.Series | pd.DataFrame):
                 given = given.to_numpy(float, na_value=np.nan)
             value = np.ma.filled(

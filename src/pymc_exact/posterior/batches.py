@@ -16,7 +16,7 @@ from pymc_exact.detector.snapshot import Snapshot
 from pymc_exact.detector.table import Table
 from pymc_exact.errors import InvalidModelError, UnsupportedModelError, quoted
 from pymc_exact.gaussian.arrays import Array
-from pymc_exact.posterior import growth
+from pymc_exact.posterior import growth, relabelling
 from pymc_exact.posterior.problem import Evidence, Problem
 
 EXAMPLE_ROWS = 8
@@ -97,15 +97,19 @@ class Batch:
         appended, reordered = self.before.relabelled(self.snapshot)
         remedy = "Compute such columns before passing them in, or solve with all the rows at once."
         wording = "The batches of '{}' do not add up, because", remedy
-        fresh = self.data if reordered else None
-        marks = Marks(self.snapshot, appended | reordered, self.axes, fresh, wording)
-        for rv in self.snapshot.observed:
+        if reordered:
+            wording = "'{}' cannot be updated under these coords, because", relabelling.IN_ORDER
+        snapshot = self.snapshot
+        marks = Marks(snapshot, appended | reordered, self.axes, self.data, wording, appended)
+        for rv in snapshot.observed:
             if rv in self.touched:
                 marks.check(rv)
             elif appended or reordered:
-                marks.check_parameters(rv)
-        for var in (*self.snapshot.free, *self.snapshot.potentials) if reordered else ():
-            marks.check_parameters(var)
+                marks.check_parameters(rv, with_values=True)
+        if reordered:
+            moved = Marks(snapshot, reordered, {}, self.data, wording)
+            for var in (*snapshot.free, *snapshot.potentials, *snapshot.deterministics):
+                moved.check_parameters(var, with_values=True)
         return marks
 
     def require_same_settings(self, old: Reading, new: Reading) -> None:

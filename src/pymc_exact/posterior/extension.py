@@ -56,6 +56,8 @@ def _union(fitted: Reading, asked: Reading, in_priors: set[Variable]) -> Reading
         return asked
     whole = Reading(new.with_data(data, coords))
     whole.require_shapes()
+    for dim in coords:
+        relabelling.require_next_steps(whole.snapshot, dim, len(old.coords[dim]))
     return whole
 
 

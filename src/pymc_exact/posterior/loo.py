@@ -68,16 +68,22 @@ def cross_validate(fit: Fit, labels: Labels, groups: Any) -> ELPDDataLOO:
 
 def _group_codes(fit: Fit, groups: Any, shapes: dict[str, tuple[int, ...]]) -> tuple[Array, Any]:
     snapshot = fit.problem.reading.snapshot
+    total, shape = sum(int(np.prod(s)) for s in shapes.values()), next(iter(shapes.values()), ())
+    dims = getattr(groups, "dims", ())
     if isinstance(groups, str):
         if groups not in snapshot.data:
             raise InvalidModelError(
                 f"There is no pm.Data called '{groups}'. Pass the labels themselves."
             )
-        groups = snapshot.value_of(groups)
-    given, total = np.asarray(groups), sum(int(np.prod(s)) for s in shapes.values())
-    shape = next(iter(shapes.values()), ())
-    if len(shapes) == 1 and given.ndim and given.shape == shape[: given.ndim]:
-        given = np.repeat(given.ravel(), total // max(given.size, 1))
+        groups, dims = snapshot.value_of(groups), snapshot.dims_of(groups)
+    given, own = np.asarray(groups), snapshot.dims_of(next(iter(shapes))) if shapes else []
+    if len(shapes) == 1 and given.ndim:
+        named = dims and all(dim and dim in own for dim in dims)
+        axes = [own.index(dim) for dim in dims] if named else list(range(given.ndim))
+        if given.ndim <= len(shape) and given.shape == tuple(shape[k] for k in axes):
+            others = tuple(k for k in range(len(shape)) if k not in axes)
+            given = np.expand_dims(given.transpose(np.argsort(axes)), others)
+            given = np.broadcast_to(given, shape)
     if given.size != total:
         raise InvalidModelError(
             f"groups needs a label for each of the {total:,} observations, and has {given.size:,}."

@@ -237,7 +237,7 @@ class Posterior(Distribution):
     ) -> "Posterior":
         """A new posterior, given further rows for the model's `pm.Data` containers."""
         with workers.job("Updating"):
-            problem, streamed = updating.update(self._problem, data, coords)
+            problem, streamed = updating.update(self._fit, data, coords)
             return Posterior(Fit(problem, self._fit.asked), streamed | self._streamed)._settle()
 
     def save(self, path: PathLike) -> None:

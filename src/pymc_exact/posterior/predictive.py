@@ -45,7 +45,7 @@ class Predictive(Distribution):
         fitted = fit.problem.reading.snapshot
         self._data = data = fitted.columns(data)
         self._snapshot = snapshot = fitted.with_data(data, coords)
-        reading = Reading(snapshot)
+        self._reading = reading = Reading(snapshot)
         reading.require_shapes()
         problem, inputs = extension.extend(fit, reading, data)
         super().__init__(fit, problem, snapshot)
@@ -74,11 +74,8 @@ class Predictive(Distribution):
 
     def _inputs(self, var: Variable) -> set[Variable]:
         """What a variable's value or parameters are computed from, back to the unknowns."""
-        plain = named_dims.plain(var)[0] if var in self._snapshot.observed else var
-        op, roots = plain.owner.op, plain.owner.inputs
-        if isinstance(op, RandomVariable):
-            roots = op.dist_params(plain.owner)
-        return set(ancestors(roots, self._snapshot.free))
+        snapshot = self._snapshot
+        return set(ancestors(relabelling.parameters_of(var, snapshot), snapshot.free))
 
     def _require_effect(self, reading: Reading) -> None:
         snapshot = self._snapshot
@@ -116,14 +113,16 @@ class Predictive(Distribution):
                     "pm.sample_posterior_predictive takes the result of sample()"
                 )
             shape = self._shape(rv, np.broadcast_shapes(*shapes))
-            scalar = noise is not None and not noise.correlated
-            if scalar and (Program(parameters[1:])(self._fit.nodes.values, 1)[0] <= 0).any():
+            example = self._example(parameters)
+            if noise is not None and not noise.correlated and (example[1] <= 0).any():
                 raise ValueError("its scale must be positive")
-        for node in ex.ancestry(parameters):
-            if any(isinstance(a, np.ndarray) and np.isnan(a).any() for a in node.args):
-                bad = [k for k in self._data if not np.isfinite(snapshot.value_of(k)).all()]
-                if bad:
-                    raise InvalidModelError(f"There is NaN or infinity in {quoted(bad)}.")
+        if not all(np.isfinite(value).all() for value in example):
+            inputs = [k for k in self._data if snapshot.data[k] in self._uses[rv.name]]
+            bad = [k for k in inputs if not np.isfinite(snapshot.value_of(k)).all()]
+            where = (
+                quoted(bad) or f"what '{rv.name}' computes from {quoted(inputs) or 'the coords'}"
+            )
+            raise InvalidModelError(f"There is NaN or infinity in {where}. Drop those rows.")
         program = Program(
             [
                 ex.padded(p, len(shape) + (bool(noise and noise.correlated) and p is parameters[1]))
@@ -147,6 +146,14 @@ class Predictive(Distribution):
         tracer.known[rv] = ex.variable(rv.name, shape, 0)
         return tracer.known[rv]
 
+    def _example(self, values: list[Value]) -> list[Array]:
+        """Some values at the mode of θ, with every other input set to one."""
+        program = Program(values)
+        ones = {
+            node.info: np.ones((1, *node.shape)) for node in program.nodes if node.op == "input"
+        }
+        return program(ones | self._fit.nodes.values, 1)
+
     def _prepare(self, name: str) -> None:
         """Check a variable's containers, and declare the responses that it is built on."""
         snapshot, used = self._snapshot, self._uses[name]
@@ -157,6 +164,7 @@ class Predictive(Distribution):
         var, fitted = self._variables[name], self._fit.problem.reading.snapshot
         relabelling.require_pointwise(var, used, snapshot, self._data)
         relabelling.require_meaning(var, fitted, snapshot, self._data)
+        relabelling.require_same_past(var, self._fit, self._reading)
         for rv in snapshot.observed:
             if rv in used:
                 self._declare(rv)

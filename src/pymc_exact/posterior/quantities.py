@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from pymc_exact import workers
 from pymc_exact.detector import expr as ex
-from pymc_exact.detector import forms
+from pymc_exact.detector import forms, smoothness
 from pymc_exact.detector.degree import Linearity
 from pymc_exact.detector.expr import Program, Value
 from pymc_exact.errors import UnsupportedModelError, quoted
@@ -19,7 +19,8 @@ from pymc_exact.posterior.fitting import Fit
 from pymc_exact.posterior.problem import Nodes, Problem
 from pymc_exact.quadrature import mixtures, placement
 from pymc_exact.quadrature.mixtures import Mixture
-from pymc_exact.quadrature.moments import Moments
+from pymc_exact.quadrature.moments import Endless, Moments
+from pymc_exact.quadrature.tails import ALL_EXIST, Tails
 from pymc_exact.quadrature.target import Rule
 
 _FEW = 48  # functions of θ alone that get a continuous marginal each
@@ -120,8 +121,28 @@ class Group:
         if self.fit.integrator is None:
             return Moments(self.fit.rule, *evaluate(self.fit.rule))
         steps = ex.ancestry(v for q in self.quantities for v in (q.value, q.noise))
-        smoothness = self.problem.space.smoothness(steps)
-        return self.fit.integrator.expect(evaluate, quoted(self.places), smoothness)[1]
+        order = self.problem.space.smoothness(steps)
+        diverging = self._explosive(self.fit.integrator.tails) if natural else ALL_EXIST
+        return self.fit.integrator.expect(evaluate, quoted(self.places), order, diverging)[1]
+
+    def _explosive(self, tails: Tails | None) -> Endless:
+        """The moments that an exponential makes infinite, even under light tails."""
+        found = np.zeros((3, self.size), bool)
+        for q in self.quantities if tails else ():
+            assert tails
+            at = self.places[q.name]
+            if q.logarithmic:
+                every = np.broadcast_to(tails.of_exponentials(self.conditional), found.shape)
+                found[:, at] = every[:, at]
+            elif q in self.fixed and smoothness.exponential(ex.ancestry([q.value])):
+                found[:, at] = tails.of_overflows(partial(self._evaluate, Program([q.value])))
+        return found
+
+    def _evaluate(self, program: Program, u: Array, state: Array) -> Array:
+        """A function of θ alone, (elements, points)."""
+        parts, space = workers.pieces(len(u), 2**20 // program.width), self.problem.space
+        found = [program(space(u[at], state[at])[0], len(u[at]))[0] for at in parts]
+        return np.concatenate(found, dtype=float).reshape(len(u), -1).T
 
     @cached_property
     def moments(self) -> Moments:
@@ -179,15 +200,10 @@ class Group:
         if (name, element) not in self._lines:
             value = self.by_name[name].value
             program = Program([ex.gather([value], np.array(element))])
-
-            def function(u: Array, state: Array) -> Array:
-                parts = workers.pieces(len(u), 2**20 // program.width)
-                space = self.problem.space
-                found = [program(space(u[at], state[at])[0], len(u[at]))[0] for at in parts]
-                return np.concatenate(found, dtype=float)
-
             assert self.fit.integrator
-            self._lines[name, element] = mixtures.marginal(self.fit.integrator, function)
+            self._lines[name, element] = mixtures.marginal(
+                self.fit.integrator, lambda u, state: self._evaluate(program, u, state)[0]
+            )
         return self._lines[name, element]
 
     def covariance(self) -> Array:

@@ -21,6 +21,7 @@ from pymc_exact.errors import InvalidModelError, SolveError, quoted
 from pymc_exact.files import PathLike, atomically
 from pymc_exact.gaussian.arrays import Array
 from pymc_exact.gaussian.rows import Rows
+from pymc_exact.posterior import saved_labels
 from pymc_exact.posterior.fitting import Fit
 from pymc_exact.posterior.labels import Labels
 from pymc_exact.posterior.problem import Problem
@@ -76,6 +77,7 @@ def save(fit: Fit, streamed: frozenset[str], path: PathLike) -> None:
         "slots": list(problem.equations.slots),
         "data": containers,
         "coords": list(snapshot.coords),
+        "labels": {},
         "hyperparameters": list(values),
         "streamed": sorted(streamed),
         "tolerance": fit.asked,
@@ -86,6 +88,8 @@ def save(fit: Fit, streamed: frozenset[str], path: PathLike) -> None:
     for k, (dim, coord) in enumerate(snapshot.coords.items()):
         index = labels.index(dim, len(coord)).to_numpy()
         arrays[f"coords_{k}"] = np.array(list(map(str, index))) if index.dtype == object else index
+        if index.dtype.kind in "OMm" and not all(isinstance(label, str) for label in coord):
+            header["labels"][dim] = list(map(saved_labels.encode, coord))
     if streamed:
         observed = [rv.name for rv in snapshot.observed]
         shares = {name: problem.shares[name].compressed() for name in observed}
@@ -176,9 +180,10 @@ def load(path: PathLike, snapshot: Snapshot) -> tuple[Problem, float | None, fro
     for dim, saved in coords.items():
         own = snapshot.coords.get(dim, ())
         known = dict(zip(map(str, labels.index(dim, len(own)).to_numpy()), own, strict=True))
+        plain = saved if saved.dtype.kind in "Mm" else saved.tolist()
+        typed = map(saved_labels.decode, header.get("labels", {}).get(dim, plain))
         coords[dim] = [
-            known.get(str(v), v if saved.dtype.kind in "Mm" else np.asarray(v).item())
-            for v in saved
+            known.get(str(text), label) for text, label in zip(saved, typed, strict=True)
         ]
     try:
         data = {name: arrays[f"data_{k}"] for k, name in enumerate(header["data"])}

@@ -12,25 +12,27 @@ from pymc_exact.detector.reading import Reading
 from pymc_exact.detector.snapshot import Snapshot
 from pymc_exact.detector.table import Table
 from pymc_exact.errors import InvalidModelError, SolveError
-from pymc_exact.posterior import growth
+from pymc_exact.posterior import growth, relabelling
 from pymc_exact.posterior.batches import EXAMPLE_ROWS, Batch, Summary, merge
+from pymc_exact.posterior.fitting import Fit
 from pymc_exact.posterior.problem import Evidence, Problem
 
 _FAN_IN = 8
 
 
-def update(
-    old: Problem, data: Any, coords: Mapping[str, Any] | None
-) -> tuple[Problem, frozenset[str]]:
+def update(fit: Fit, data: Any, coords: Mapping[str, Any] | None) -> tuple[Problem, frozenset[str]]:
     """The old evidence and a further batch, and the containers that the batch streams."""
-    fitted = old.reading
+    old, fitted = fit.problem, fit.problem.reading
     batch = Batch(fitted.snapshot, data, coords)
     reading = Reading(batch.snapshot)
     reading.read_like(fitted, [])
     moved = growth.positions(fitted, reading)
     growth.require_growable(fitted, moved)
     batch.require_same_settings(fitted, reading)
-    new = batch.compress(fitted, batch.prove())
+    marks = batch.prove()
+    for rv in fitted.snapshot.observed:
+        relabelling.require_same_past(rv, fit, reading)
+    new = batch.compress(fitted, marks)
 
     table = Table()
     places = growth.indices(old.equations, Equations(reading, substitute=False), moved)

@@ -1,25 +1,22 @@
 """A fixed sequence of ever finer rules, followed until an integral has settled."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from pymc_exact.errors import AccuracyError, quoted
+from pymc_exact.errors import AccuracyError, InvalidModelError, quoted
 from pymc_exact.gaussian.arrays import Array
-from pymc_exact.quadrature import tails
 from pymc_exact.quadrature.grids import Grid, Hermite, Lattice, Map, TooLargeError
 from pymc_exact.quadrature.moments import Endless, Moments
 from pymc_exact.quadrature.peaks import Peak, improper
 from pymc_exact.quadrature.ridges import Ridge
 from pymc_exact.quadrature.search import Mode, PriorRange
 from pymc_exact.quadrature.sobol import Cloud
+from pymc_exact.quadrature.tails import ALL_EXIST, Quantities, Tails
 from pymc_exact.quadrature.target import REPLICATES, Rule, Target
-
-type Quantities = Callable[[Rule], tuple[Array, Array]]
-"""Conditional means and variances of some quantities at a rule's nodes."""
 
 GRID_AXES = 3
 _HERMITE_AXES = 4
@@ -177,18 +174,23 @@ class Integrator:
         return Stage(level, Rule.joined([grid.rule for grid in made]), made)
 
     @cached_property
-    def _far(self) -> Rule | None:
-        return tails.far_nodes(self.target, self.prior, self.peaks[0].mode) if self.prior else None
+    def tails(self) -> Tails | None:
+        return Tails(self.target, self.prior, self.peaks[0].mode) if self.prior else None
 
     def expect(
-        self, quantities: Quantities, names: str, smoothness: int = 2
+        self,
+        quantities: Quantities,
+        names: str,
+        smoothness: int = 2,
+        diverging: Endless = ALL_EXIST,
     ) -> tuple[Stage, Moments]:
         """Means and sds to the tolerance. Those that do not exist are inf or NaN.
 
         `smoothness` is 1 if the quantities may have kinks in θ, and 0 if they may jump.
+        `diverging` has the moments that are already known not to exist.
         """
         smoothness = min(smoothness, 1 + self.target.smooth)
-        diverging = tails.diverging(self._far, *quantities(self._far)) if self._far else None
+        diverging = diverging | (self.tails.of_powers(quantities) if self.tails else False)
         best = np.inf
         families = list(self._families(smoothness))
         if (
@@ -203,12 +205,18 @@ class Integrator:
             ):
                 if moments.error <= self.tolerance:
                     return stage, moments
+                if not np.isfinite(moments.means[:, stage.rule.weight.argmax()]).all():
+                    raise InvalidModelError(
+                        f"{names} is NaN or infinite at likely values of the unknowns, so it "
+                        "has no moments. Check the data that it is computed from."
+                    )
                 best = min(best, moments.error)
-        reached = f"only to {best:.2g} sd" if best < np.inf else "by no rule"
+        reached = f"only to {best:.2g} sd" if best < np.inf else "to no known accuracy"
+        larger = "Pass a larger `tolerance`, narrow" if best < 1 else "Narrow"
         raise AccuracyError(
             f"The moments of {names} could be integrated over {quoted(self.target.names)} "
-            f"{reached}, and the tolerance is {self.tolerance:g}. Pass a larger "
-            "`tolerance`, narrow their priors, fix some with pm.do, or use pm.sample."
+            f"{reached}, and the tolerance is {self.tolerance:g}. {larger} their priors, "
+            "fix some with pm.do, or use pm.sample."
         )
 
     def _refine(
@@ -217,7 +225,7 @@ class Integrator:
         impatient: bool,
         smoothness: int,
         quantities: Quantities,
-        diverging: Endless | None,
+        diverging: Endless,
     ) -> Iterator[tuple[Stage, Moments]]:
         """Estimates with their errors, for as long as the family shows promise."""
         previous: Moments | None = None
@@ -257,14 +265,14 @@ class Integrator:
         level: Level,
         depth: float,
         quantities: Quantities,
-        diverging: Endless | None,
+        diverging: Endless,
     ) -> tuple[Stage, Moments, Endless] | None:
         """The level, reaching as far into the tails as these quantities need."""
         for deeper in DEPTHS[DEPTHS.index(depth) :] if level.grows else DEPTHS[:1]:
             if (stage := self.stage(Level(level.family, level.size, deeper))) is None:
                 return None
             moments = Moments(stage.rule, *quantities(stage.rule))
-            above, below, square = diverging or np.zeros((3, len(moments.mean)), bool)
+            above, below, square = np.broadcast_to(diverging, (3, len(moments.mean)))
             first, second = moments.rim_shares()
             if deeper == DEPTHS[-1]:
                 square = square | (second > 0.05)
@@ -278,7 +286,7 @@ class Integrator:
                 below = below | (endless & (down > 1e-3 * up))
             shares = np.where(square, np.where(above | below, 0, first), second)
             if not level.grows or not (shares > self.tolerance / 5).any():
-                return stage, moments, (above, below, square)
+                return stage, moments, np.array([above, below, square])
         return None
 
     @cached_property

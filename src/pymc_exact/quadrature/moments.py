@@ -9,8 +9,8 @@ from pymc_exact.gaussian.arrays import EPS, Array
 from pymc_exact.quadrature.target import REPLICATES, Rule
 
 type Gaps = tuple[Array, Array, float]
-type Endless = tuple[Array, Array, Array]
-"""Whether each quantity's upper half, lower half and square have no expectation."""
+type Endless = Array
+"""(3, quantities): whether the upper half, lower half and square have no expectation."""
 
 
 @dataclass
