@@ -17,7 +17,8 @@ from pymc_exact.limits import require_room
 
 _FEW_TERMS = 8  # a function of θ with more terms than this multiplies as one coefficient
 _SMALL_MATRIX = 12
-_LONG = 200  # running sums and recursions past this length are kept sparse
+_LONG_SUM = 200  # sums past this length are kept sparse
+_LONG_RUN = 40  # and so are running sums and recursions past this
 
 
 class Affine:
@@ -180,7 +181,7 @@ class Affine:
 
     def _sum(self, node: Expr, form: Form) -> Form:
         length = math.prod(form.shape[axis] for axis in node.info)
-        if length > _LONG and node.deps & self.gaussian:
+        if length > _LONG_SUM and node.deps & self.gaussian:
             kept = [axis for axis in range(len(form.shape)) if axis not in node.info]
             lines = form.transpose([*kept, *node.info]).reshape((node.size, length))
             if running := self._running_sum(lines):
@@ -191,7 +192,7 @@ class Affine:
         return form
 
     def _running_sum(self, form: Form) -> Form | None:
-        if not self.may_substitute or form.shape[-1] <= _LONG:
+        if not self.may_substitute or form.shape[-1] <= _LONG_RUN:
             return None
         band = (np.arange(form.size) % form.shape[-1] > 0)[:, None].astype(float)
         running = recurrences.substitute(self, band, form.flat())
@@ -221,7 +222,7 @@ class Affine:
 
     def _solve(self, node: Expr, matrix: Value, form: Form) -> Form:
         kind, size = node.info, form.shape[-2]
-        long = kind == "band" and self.may_substitute and size > _LONG
+        long = kind == "band" and self.may_substitute and size > _LONG_RUN
         if long and (path := recurrences.substitute(self, matrix, form.flat())):
             return path.reshape(form.shape)
         if kind == "band" or (size > _SMALL_MATRIX and self._is_thin(form)):

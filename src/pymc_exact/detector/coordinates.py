@@ -4,10 +4,12 @@ Each function takes the unconstrained value, and gives the natural one and a log
 """
 
 import numpy as np
+from scipy.special import erf, log_ndtr
 
 from pymc_exact.detector import algebra as al
 from pymc_exact.detector import expr as ex
 from pymc_exact.detector.expr import Value
+from pymc_exact.gaussian.arrays import Array
 from pymc_exact.gaussian.factor import LOG_2PI
 
 _TOTAL_SD = 0.01
@@ -49,3 +51,18 @@ def non_centred(free: Value, location: Value, scale: Value, logarithmic: bool) -
     if logarithmic:
         return [al.apply("exp", np.exp, value), al.add(slopes, al.total(value))]
     return [value, slopes]
+
+
+def by_normal_score(free: Value, location: Value, scale: Value) -> list[Value]:
+    """A Laplace variable from a standard normal one, whose density has no kink."""
+    size = al.apply("Laplace quantile", _laplace_size, free)
+    standard = al.apply("copysign", np.copysign, size, free)
+    value, slopes = non_centred(standard, location, scale, logarithmic=False)
+    bend = al.add(al.add(size, al.multiply(al.square(free), -0.5)), np.log(2) - LOG_2PI / 2)
+    return [value, al.add(slopes, al.total(bend))]
+
+
+def _laplace_size(score: Array) -> Array:
+    """-log P(|Z| > |score|), in the form that keeps its digits."""
+    size = np.abs(score)
+    return np.where(size < 1, -np.log1p(-erf(size / np.sqrt(2))), -np.log(2) - log_ndtr(-size))

@@ -12,6 +12,8 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
+import pytensor
+import pytensor.tensor as pt
 from pymc.distributions import continuous, multivariate, timeseries
 from pymc.distributions.custom import CustomSymbolicDistRV
 from pymc.distributions.distribution import PartialObservedRV
@@ -36,6 +38,16 @@ from pymc_exact.limits import require_room
 
 IMPROPER = (continuous.FlatRV, continuous.HalfFlatRV)
 UNNORMALISED = (*IMPROPER, multivariate.CARRV, multivariate.ICARRV)
+
+# Their densities are the same graph whether or not their parameters are constants.
+_USUAL_PRIORS = (
+    random.HalfNormalRV,
+    random.ExponentialRV,
+    random.GammaRV,
+    random.InvGammaRV,
+    random.UniformRV,
+    random.BetaRV,
+)
 
 
 @dataclass(frozen=True)
@@ -104,10 +116,21 @@ def family(rv: Variable) -> str:
     return {"MultivariateNormal": "MvNormal", "_lkjcholeskycov": "LKJCholeskyCov"}.get(name, name)
 
 
+@functools.cache
+def _logp_graph(op: RandomVariable, precision: str) -> tuple[Variable, list[Variable], Variable]:
+    """A scalar's value, its parameters, and its log density, which is slow to build."""
+    value, *parameters = (pt.scalar(dtype=precision) for _ in range(1 + len(op.ndims_params)))
+    return value, parameters, pm.logp(op.make_node(None, None, *parameters).outputs[1], value)
+
+
 def pymc_logp(tracer: Tracer, rv: Variable, value: Value) -> Value:
     """PyMC's own log density of a value, term by term."""
     rv, axes = named_dims.plain(rv)
     value = ex.transpose(value, np.argsort(axes).tolist())
+    if type(rv.owner.op) in _USUAL_PRIORS and rv.ndim == 0 == value.ndim:
+        place, parameters, logp = _logp_graph(rv.owner.op, pytensor.config.floatX)
+        known = dict(zip(parameters, map(tracer, rv.owner.op.dist_params(rv.owner)), strict=True))
+        return tracer.inner({place: value} | known, [logp])[0]
     if not isinstance(rv.owner.op, RandomVariable):
         # PyMC may rewrite this graph, and must then see other variables as given.
         given = [v for v in tracer.given if v is not rv]

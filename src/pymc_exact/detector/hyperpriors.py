@@ -184,7 +184,10 @@ def _own_coordinates(
     family = getattr(op, "_print_name", ("",))[0]
     if family in _LOCATION_SCALE and isinstance(op, RandomVariable) and not h.restricted:
         location, scale = map(tracer, op.dist_params(h.rv.owner)[-2:])
-        if symbolic(scale) and not (ex.deps(location) | scale.deps) & ~held:
+        free_of_x = not (ex.deps(location) | ex.deps(scale)) & ~held
+        if family == "Laplace" and free_of_x:
+            return coordinates.by_normal_score(free, location, scale), 0.0
+        if symbolic(scale) and free_of_x:
             return coordinates.non_centred(free, location, scale, family == "LogNormal"), 0.0
     return None
 

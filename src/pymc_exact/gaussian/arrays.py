@@ -38,6 +38,13 @@ def distinct_pairs(left: Array, right: Array) -> tuple[Array, Array, Array]:
     return keys // base, keys % base, place
 
 
+def pairs_within(positions: Array, ends: Array) -> tuple[Array, Array]:
+    """Each position, paired with itself and every later one before its own end."""
+    counts = ends - positions
+    first = np.repeat(positions, counts)
+    return first, first + np.arange(len(first)) - np.repeat(counts.cumsum() - counts, counts)
+
+
 def or_nan(function: Any, matrices: Array) -> Array:
     """Apply a NumPy factorisation or inverse to a stack; NaN where it fails."""
     try:
@@ -76,10 +83,25 @@ def _in_place(name: str, matrices: Array) -> Array:
     return out.mT
 
 
+def _across_the_stack(matrices: Array) -> Array:
+    """Cholesky a column at a time, which does not stop at the first matrix that fails."""
+    lower = np.tril(matrices).astype(float)
+    with np.errstate(all="ignore"):
+        for j in range(lower.shape[-1]):
+            column = lower[..., j:, j]
+            column -= np.einsum("...ik,...k->...i", lower[..., j:, :j], lower[..., j, :j])
+            column /= np.sqrt(column[..., :1])
+    lower[np.isnan(lower).any(axis=(-2, -1))] = np.nan
+    return lower
+
+
 def cholesky(matrices: Array) -> Array:
     """Lower Cholesky factors of a stack; NaN for one that is not positive definite."""
     if matrices.shape[-1] < _LARGE:
-        return or_nan(np.linalg.cholesky, matrices)
+        try:
+            return np.linalg.cholesky(matrices)
+        except np.linalg.LinAlgError:
+            return _across_the_stack(matrices)
     lower = _in_place("dpotrf", matrices)
     np.copyto(lower.mT, 0.0, where=_below(lower.shape[-1]))
     return lower

@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from pymc_exact.gaussian import arrays, kernels
+from pymc_exact.gaussian import arrays, kernels, rounds
 from pymc_exact.gaussian.arrays import EPS, Array
 from pymc_exact.gaussian.pattern import Pattern
 
@@ -86,7 +86,11 @@ class Factor(Conditional):
         squared, without the cancellation that a mean far from zero causes there.
         """
         self.pattern, self.values, self.gross, self.squares_at = pattern, values, gross, squares_at
-        kernels.eliminate(pattern.steps, *pattern.layout, values)
+        if schedule := values.shape[1] <= rounds.MOST_NODES and rounds.schedule(pattern):
+            for step in schedule:
+                step(values)
+        else:
+            kernels.eliminate(pattern.steps, *pattern.layout, values)
         schur = self._tail(values)
         corner = schur[:, -1, -1].copy()
         schur[:, -1, -1] = 1e300  # the last pivot may rightly be zero or negative
@@ -144,7 +148,8 @@ class Factor(Conditional):
     @cached_property
     def _cancelled(self) -> Array:
         """The size of the terms that cancel in the sum of squares at the mean."""
-        if (self._worst * self.gross[-1] < _DISTANT).all():  # a bound, which spares a solve
+        harmless = _DISTANT if self.squares_at else 10 * _DISTANT
+        if (self._worst * self.gross[-1] < harmless).all():  # a bound, which spares a solve
             return self.gross[-1]
         return self._terms_at_mean()
 

@@ -6,11 +6,11 @@ import numpy as np
 import scipy.sparse
 
 from pymc_exact.gaussian import arrays
-from pymc_exact.gaussian.arrays import Array
+from pymc_exact.gaussian.arrays import EPS, Array
 from pymc_exact.gaussian.factor import Conditional
 from pymc_exact.gaussian.rows import Linear, block_length
 
-_CANCELLATION = 1e8  # past this, summing covariances leaves too few digits
+_ROUNDING = 10 * EPS  # of a selected covariance
 
 
 class Marginals:
@@ -36,13 +36,10 @@ class Marginals:
         """The pairs of atoms that share a row, and the map from their covariances."""
         matrix = scipy.sparse.csr_array(self.random.matrix)
         ends = np.repeat(matrix.indptr[1:], np.diff(matrix.indptr))
-        partners = ends - np.arange(matrix.nnz)
-        starts = np.concatenate([[0], np.cumsum(partners)])
-        p = np.repeat(np.arange(matrix.nnz), partners)
-        q = p + np.arange(len(p)) - starts[p]
+        p, q = arrays.pairs_within(np.arange(matrix.nnz), ends)
         a, b, pair = arrays.distinct_pairs(matrix.indices[p], matrix.indices[q])
         value = matrix.data[p] * matrix.data[q] * np.where(p == q, 1, 2)
-        parts = value, pair, starts[matrix.indptr]
+        parts = value, pair, p.searchsorted(matrix.indptr)
         return a, b, scipy.sparse.csr_array(parts, (matrix.shape[0], len(a)))
 
     @cached_property
@@ -54,8 +51,8 @@ class Marginals:
         i = self.random.index[a]
         return i, i if np.array_equal(a, b) else self.random.index[b]
 
-    def variances(self, conditional: Conditional, table: Array) -> Array:
-        """Variances, (rows, nodes)."""
+    def variances(self, conditional: Conditional, table: Array, allowed: Array) -> Array:
+        """Variances, (rows, nodes), with at most the relative error `allowed` at each node."""
         random, nodes = self.random, range(table.shape[1])
         if not len(random.index):
             return np.zeros((len(random), len(nodes)))
@@ -67,9 +64,10 @@ class Marginals:
         variances = spread @ terms
         if self.wanted[0] is not self.wanted[1]:
             bound = np.abs(terms).max(axis=0) * self._largest
-            for k in np.flatnonzero(bound > _CANCELLATION * variances.min(axis=0)).tolist():
+            most = allowed / _ROUNDING
+            for k in np.flatnonzero(bound > most * variances.min(axis=0)).tolist():
                 gross = abs(spread) @ np.abs(terms[:, k])
-                rows = np.flatnonzero(gross > _CANCELLATION * variances[:, k])
+                rows = np.flatnonzero(gross > most[k] * variances[:, k])
                 variances[rows, k] = self._whitened(conditional, table, k, rows)
         return variances
 

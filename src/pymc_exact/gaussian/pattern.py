@@ -15,7 +15,7 @@ _ALWAYS_DENSE = 20
 _REMEDY = "Use fewer unknowns, or write the model so that each row touches few of them."
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Pattern:
     """Where each entry of a triangular factor is stored.
 

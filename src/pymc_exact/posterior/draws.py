@@ -141,4 +141,6 @@ def tree(
         # Copies, so that editing the result cannot change the model or the posterior.
         if own := {k: np.array(v) for k, v in arrays.items() if isinstance(v, np.ndarray)}:
             groups[name] = labels.dataset(own, attrs=attrs | {"sample_dims": []})
-    return xr.DataTree(children={name: xr.DataTree(d) for name, d in groups.items()})
+    root = xr.DataTree()
+    root.children = {name: xr.DataTree(d) for name, d in groups.items()}  # this does not copy
+    return root

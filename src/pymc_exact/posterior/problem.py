@@ -72,7 +72,7 @@ class Problem:
         self.space = Space(reading.tracer, reading.hyperparameters, priors)
         self.system = wide.system(self.total.rows, equations.size)
         self.table = equations.table
-        self.allowed = 1e-5
+        self.allowed = 1e-7 if self.closed_form else 1e-5
         """The rounding error that is let pass at a node that matters."""
         self._highest, self._repairing = -np.inf, False
 

@@ -95,7 +95,7 @@ class Group:
                 nodes = self.nodes(values, allowed)
                 means[: self.split, at] = self.linear(nodes.table, nodes.conditional.mean())
                 variances[: self.split, at] = self.marginals.variances(
-                    nodes.conditional, nodes.table
+                    nodes.conditional, nodes.table, allowed
                 )
             results = iter(self.program(values, len(allowed)))
             for quantities, out in ((self.fixed, means), (self.noisy, variances)):
