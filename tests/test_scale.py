@@ -8,11 +8,14 @@ import pytest
 import scipy.sparse
 from numpy.testing import assert_allclose
 from oracles import assert_density_matches, condition, flat, noise
-from scipy import stats
+from scipy import special, stats
 from scipy.linalg import solve_triangular
 
 import pymc_exact as pe
+from pymc_exact.gaussian import panels
+from pymc_exact.gaussian.factor import Factor
 from pymc_exact.gaussian.iterative import Iterative
+from pymc_exact.gaussian.pattern import Pattern
 
 
 def walk(spelling, steps, known=False):
@@ -139,6 +142,36 @@ def test_a_large_sparse_car_has_the_dense_determinant():
     assert_density_matches(model)
 
 
+@pytest.mark.parametrize(("side", "known"), [(75, True), (90, False)])
+def test_a_lattice_matches_its_fourier_form(side, known, monkeypatch):
+    """On a torus, each frequency is a normal mean of its own."""
+    ring = scipy.sparse.csr_array(np.roll(np.eye(side), 1, axis=1))
+    torus = scipy.sparse.csr_matrix(scipy.sparse.kronsum(ring + ring.T, ring + ring.T))
+    y = noise(side, side) / 2 + np.sin(np.arange(side) / 3)
+    with pm.Model() as model:
+        field = pm.CAR("field", np.zeros(side**2), torus, 0.95, 2.0)
+        pm.Normal("y", field, 0.4 if known else pm.HalfNormal("s"), observed=y.ravel())
+    invert, calls = panels.invert, []
+    monkeypatch.setattr(panels, "invert", lambda *given: calls.append(invert(*given)))
+    posterior = pe.solve(model)
+
+    s = np.array([0.4]) if known else np.linspace(0.2, 0.6, 401)
+    cosines, waves = np.cos(2 * np.pi * np.arange(side) / side), np.fft.fft2(y, norm="ortho")
+    prior = 1 / (2.0 * (4 - 0.95 * 2 * (cosines + cosines[:, None])))
+    total = prior + s[:, None, None] ** 2
+    heights = -(np.log(total) + np.abs(waves) ** 2 / total).sum(axis=(1, 2)) / 2 - s**2 / 2
+    weights = special.softmax(heights)
+    means = np.fft.ifft2(waves * prior / total, norm="ortho").real.reshape(len(s), -1)
+    mean = weights @ means
+    variance = weights @ (
+        (prior - prior**2 / total).mean(axis=(1, 2))[:, None] + (means - mean) ** 2
+    )
+    tolerance = 1e-10 if known else 1e-3
+    assert_allclose((flat(posterior.mean("field")) - mean) / variance**0.5, 0, atol=tolerance)
+    assert_allclose(flat(posterior.std("field")), variance**0.5, rtol=tolerance)
+    assert calls
+
+
 def test_tall_data_in_blocks():
     x = noise(40_000, 6) + np.array([0, 0, 0, 0, 0, 1e4])
     y = x @ np.arange(6) + noise(40_000, seed=1)
@@ -199,3 +232,29 @@ def test_a_car_determinant_next_to_its_bounds():
         away = np.sin(angles) if alpha > 0 else np.cos(angles)
         expected = np.log(1 - abs(alpha) + 2 * abs(alpha) * away**2).sum() / 2
         assert_allclose(evidence(alpha), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("lanes", [1, 3, 8, 19])
+def test_panels_match_dense_algebra(lanes, monkeypatch):
+    monkeypatch.setattr("pymc_exact.gaussian.pattern._divisions", lambda _: (200, 1690))
+    rng, size = np.random.default_rng(lanes), 12**3 + 2
+    line = scipy.sparse.diags_array([np.ones(11)] * 2, offsets=[-1, 1])
+    links = scipy.sparse.kronsum(scipy.sparse.kronsum(line, line), line).toarray()
+    links = np.pad(links, 1, constant_values=1)  # the constant, and an intercept
+    i, j = np.nonzero(np.tril(links, -1))
+    pattern = Pattern.covering(size, i, j)
+    assert len(pattern.panels) > 10
+
+    every, values = np.arange(size), np.zeros((pattern.entries, lanes))
+    values[pattern.locate(i, j)] = rng.normal(size=(len(i), lanes))
+    values[pattern.diagonal] = rng.uniform(20, 30, (size, lanes))
+    values[pattern.locate(every[[0, -1]], every[[0, -1]])] = 1e4
+    given = values.copy()
+    factor = Factor(pattern, values, given[pattern.diagonal])
+    for lane in {0, lanes - 1}:
+        matrix = np.diag(given[pattern.locate(every, every), lane])
+        matrix[i, j] = matrix[j, i] = given[pattern.locate(i, j), lane]
+        covariance = np.pad(np.linalg.inv(matrix[1:, 1:]), (1, 0))
+        assert_allclose(factor.covariances(i, j)[:, lane], covariance[i, j], atol=1e-14)
+        assert_allclose(factor.covariances(every, every)[:, lane], covariance.diagonal())
+        assert_allclose(factor.mean()[1:, lane], -covariance[1:] @ matrix[0], atol=1e-13)

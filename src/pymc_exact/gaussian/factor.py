@@ -10,8 +10,9 @@ from functools import cached_property
 
 import numpy as np
 
-from pymc_exact.gaussian import arrays, kernels, rounds
+from pymc_exact.gaussian import arrays, kernels, panels, rounds
 from pymc_exact.gaussian.arrays import EPS, Array
+from pymc_exact.gaussian.lanes import LANES
 from pymc_exact.gaussian.pattern import Pattern
 
 LOG_2PI = float(np.log(2 * np.pi))
@@ -91,6 +92,7 @@ class Factor(Conditional):
                 step(values)
         else:
             kernels.eliminate(pattern.steps, *pattern.layout, values)
+        _by_panels(panels.eliminate, pattern, values)
         schur = self._tail(values)
         corner = schur[:, -1, -1].copy()
         schur[:, -1, -1] = 1e300  # the last pivot may rightly be zero or negative
@@ -225,6 +227,7 @@ class Factor(Conditional):
         dense = arrays.inverse_from_lower(self.lower[:, :-1, :-1])
         self._tail(inverse)[:, :-1, :-1] = dense
         inverse[pattern.ptr[:-1]] = 1 / self.pivots[: pattern.lead]
+        _by_panels(panels.invert, pattern, self.values, inverse)
         kernels.invert(2 * pattern.steps, *pattern.layout, self.values, inverse)
         return inverse
 
@@ -246,3 +249,12 @@ class Factor(Conditional):
             return super().weakest()
         ratios = np.append(self.gross[:-1, 0] / self.pivots[:, 0] ** 2, 0)
         return ~(ratios < 1e24)[self.pattern.rank]
+
+
+def _by_panels(loop: Callable[..., None], pattern: Pattern, *entries: Array) -> None:
+    """Run a loop over the panels, eight lanes at a time."""
+    for at in range(0, entries[0].shape[1] if len(pattern.panels) > 1 else 0, LANES):
+        some = [np.ascontiguousarray(values[:, at : at + LANES]) for values in entries]
+        loop(pattern.ptr, pattern.row, pattern.tail, pattern.panels, *some)
+        if entries[-1].shape[1] > LANES:
+            entries[-1][:, at : at + LANES] = some[-1]

@@ -1,12 +1,12 @@
 """Loops over the sparse columns of a Cholesky factor.
 
-Value arrays are (entries, lanes), with one lane for each node or right-hand side, so
-every step is a short vector operation. That lets the same source run interpreted on
-small problems, which therefore never wait for Numba, and compiled on large ones. Both
-do the same arithmetic in the same order, and give the same bits.
+Every step is a short vector operation (see `lanes`). That lets the same source run
+interpreted on small problems, which therefore never wait for Numba, and compiled on large
+ones.
 
 Columns `0..lead-1` are compressed (`ptr`, `row`; diagonal first). The remaining `tail`
-columns follow them as one dense square, column by column.
+columns follow them as one dense square, column by column. The factoring loops take
+the first `thin` columns, and leave any other sparse ones to `panels`.
 """
 
 import math
@@ -15,12 +15,9 @@ from typing import Any
 
 import numba
 import numpy as np
-from llvmlite import ir
-from numba.extending import intrinsic, overload
 
 from pymc_exact.gaussian.arrays import Array
-
-LANES = 8
+from pymc_exact.gaussian.lanes import divide, root, subtract
 
 LONG_CALL = 6_000  # steps in one call, past which a problem is not small
 _PATIENCE = 2_000_000  # steps in all, by which compiling would have paid for itself
@@ -58,83 +55,6 @@ def normals(rng: np.random.Generator, shape: tuple[int, int], steps: float) -> A
     return out
 
 
-def _subtract(out: Array, i: int, a: Array, p: int, b: Array, q: int) -> None:
-    out[i] -= a[p] * b[q]
-
-
-def _divide(out: Array, i: int, a: Array, p: int) -> None:
-    out[i] /= a[p]
-
-
-def _root(out: Array, i: int) -> None:
-    np.sqrt(out[i], out[i])
-
-
-_INLINE = {"error_model": "numpy", "forceinline": True, "_nrt": False}
-
-
-@intrinsic
-def _subtract_eight(context: Any, out: Any, i: Any, a: Any, p: Any, b: Any, q: Any) -> Any:
-    """`_subtract` for exactly eight lanes. LLVM does not vectorise so short a loop."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        vector = ir.VectorType(ir.DoubleType(), LANES).as_pointer()
-        places = []
-        for kind, array, index in zip(
-            signature.args[::2], arguments[::2], arguments[1::2], strict=True
-        ):
-            data = context.make_array(kind)(context, builder, array).data
-            places.append(builder.gep(builder.bitcast(data, vector), [index]))
-        kept, left, right = (builder.load(place, align=8) for place in places)
-        builder.store(builder.fsub(kept, builder.fmul(left, right)), places[0], align=8)
-
-    if out.layout == a.layout == b.layout == "C":
-        return numba.void(out, numba.intp, a, numba.intp, b, numba.intp), generate
-    return None
-
-
-@overload(_subtract, jit_options=_INLINE, strict=False)
-def _subtract_lanes(out: Any, i: Any, a: Any, p: Any, b: Any, q: Any) -> Any:
-    def loop(out: Array, i: int, a: Array, p: int, b: Array, q: int) -> None:
-        to, left, right = np.uintp(i), np.uintp(p), np.uintp(q)
-        if a.shape[1] == LANES:
-            _subtract_eight(out, i, a, p, b, q)
-        elif out.shape[1] == 1:
-            out[to, 0] -= a[left, 0] * b[right, 0]
-        elif a.shape[1] == 1:
-            factor = a[left, 0]
-            for k in range(out.shape[1]):
-                out[to, k] -= factor * b[right, k]
-        else:
-            for k in range(out.shape[1]):
-                out[to, k] -= a[left, k] * b[right, k]
-
-    return loop
-
-
-@overload(_divide, jit_options=_INLINE, strict=False)
-def _divide_lanes(out: Any, i: Any, a: Any, p: Any) -> Any:
-    def loop(out: Array, i: int, a: Array, p: int) -> None:
-        if a.shape[1] == 1:
-            divisor = a[p, 0]
-            for k in range(out.shape[1]):
-                out[i, k] /= divisor
-        else:
-            for k in range(out.shape[1]):
-                out[i, k] /= a[p, k]
-
-    return loop
-
-
-@overload(_root, jit_options=_INLINE, strict=False)
-def _root_lanes(out: Any, i: Any) -> Any:
-    def loop(out: Array, i: int) -> None:
-        for k in range(out.shape[1]):
-            out[i, k] = np.sqrt(out[i, k])
-
-    return loop
-
-
 @Kernel
 def trace_fill(start: Array, column: Array, lead: int, at: Array, row: Array) -> None:
     """Visit the entries of L's first `lead` columns, given the lower pattern by rows.
@@ -161,15 +81,15 @@ def trace_fill(start: Array, column: Array, lead: int, at: Array, row: Array) ->
 
 @Kernel
 def eliminate(
-    ptr: Array, row: Array, tail: int, entries: Array, ends: Array, values: Array
+    ptr: Array, row: Array, tail: int, thin: int, entries: Array, ends: Array, values: Array
 ) -> None:
     """Factor the sparse columns in place, leaving their Schur complement in the tail."""
     lead = len(ptr) - 1
-    for j in range(lead):
+    for j in range(thin):
         first, end = ptr[j], ptr[j + 1]
-        _root(values, first)
+        root(values, first)
         for p in range(first + 1, end):
-            _divide(values, p, values, first)
+            divide(values, p, values, first)
         for q in range(first + 1, end):
             if row[q] >= lead:
                 break
@@ -177,17 +97,24 @@ def eliminate(
             for p in range(q, end):
                 while row[np.uintp(at)] != row[np.uintp(p)]:
                     at += 1
-                _subtract(values, at, values, p, values, q)
+                subtract(values, at, values, p, values, q)
     for k in range(len(entries)):
         q = entries[k]
         at = ptr[lead] + (row[q] - lead) * tail - lead
         for p in range(q, ends[k]):
-            _subtract(values, at + row[p], values, p, values, q)
+            subtract(values, at + row[p], values, p, values, q)
 
 
 @Kernel
 def invert(
-    ptr: Array, row: Array, tail: int, entries: Array, ends: Array, values: Array, inverse: Array
+    ptr: Array,
+    row: Array,
+    tail: int,
+    thin: int,
+    entries: Array,
+    ends: Array,
+    values: Array,
+    inverse: Array,
 ) -> None:
     """Takahashi's recursion: the inverse on L's pattern.
 
@@ -198,35 +125,35 @@ def invert(
     for k in range(len(entries)):
         q = entries[k]
         at = ptr[lead] + (row[q] - lead) * tail - lead
-        _subtract(inverse, q, inverse, at + row[q], values, q)
+        subtract(inverse, q, inverse, at + row[q], values, q)
         for p in range(q + 1, ends[k]):
-            _subtract(inverse, p, inverse, at + row[p], values, q)
-            _subtract(inverse, q, inverse, at + row[p], values, p)
-    for j in range(lead - 1, -1, -1):
+            subtract(inverse, p, inverse, at + row[p], values, q)
+            subtract(inverse, q, inverse, at + row[p], values, p)
+    for j in range(thin - 1, -1, -1):
         first, end = ptr[j], ptr[j + 1]
         for q in range(first + 1, end):
             if row[q] >= lead:
                 break
             at = ptr[row[q]]
-            _subtract(inverse, q, inverse, at, values, q)
+            subtract(inverse, q, inverse, at, values, q)
             for p in range(q + 1, end):
                 while row[np.uintp(at)] != row[np.uintp(p)]:
                     at += 1
-                _subtract(inverse, p, inverse, at, values, q)
-                _subtract(inverse, q, inverse, at, values, p)
+                subtract(inverse, p, inverse, at, values, q)
+                subtract(inverse, q, inverse, at, values, p)
         for p in range(first + 1, end):
-            _divide(inverse, p, values, first)
-            _subtract(inverse, first, values, p, inverse, p)
-        _divide(inverse, first, values, first)
+            divide(inverse, p, values, first)
+            subtract(inverse, first, values, p, inverse, p)
+        divide(inverse, first, values, first)
 
 
 @Kernel
 def forward(ptr: Array, row: Array, order: Array, values: Array, x: Array) -> None:
     """The sparse columns' share of solving L y = x, in place. Column j is x[order[j]]."""
     for j in range(len(ptr) - 1):
-        _divide(x, order[j], values, ptr[j])
+        divide(x, order[j], values, ptr[j])
         for p in range(ptr[j] + 1, ptr[j + 1]):
-            _subtract(x, order[row[p]], values, p, x, order[j])
+            subtract(x, order[row[p]], values, p, x, order[j])
 
 
 @Kernel
@@ -234,8 +161,8 @@ def backward(ptr: Array, row: Array, order: Array, values: Array, x: Array) -> N
     """The sparse columns' share of solving Lᵀ y = x, in place, after the tail's."""
     for j in range(len(ptr) - 2, -1, -1):
         for p in range(ptr[j] + 1, ptr[j + 1]):
-            _subtract(x, order[j], values, p, x, order[row[p]])
-        _divide(x, order[j], values, ptr[j])
+            subtract(x, order[j], values, p, x, order[row[p]])
+        divide(x, order[j], values, ptr[j])
 
 
 @Kernel

@@ -7,11 +7,12 @@ import numpy as np
 import scipy.sparse
 import scipy.sparse.linalg
 
-from pymc_exact.gaussian import kernels
+from pymc_exact.gaussian import kernels, panels
 from pymc_exact.gaussian.arrays import Array
 from pymc_exact.limits import require_room
 
 _ALWAYS_DENSE = 20
+_TILED = 0.1  # the time of a step inside a panel, against one in a thin column
 _REMEDY = "Use fewer unknowns, or write the model so that each row touches few of them."
 
 
@@ -25,6 +26,8 @@ class Pattern:
     order: Array
     ptr: Array
     row: Array
+    panels: Array
+    """Where each panel of wide sparse columns starts, and then where the tail does."""
 
     @classmethod
     def dense(cls, size: int) -> "Pattern":
@@ -32,7 +35,7 @@ class Pattern:
         require_room(3.0 * size**2, f"A dense factor of {size:,} unknowns", _REMEDY)
         order = np.arange(1, size + 1)
         order[-1] = 0
-        return cls(order, np.zeros(1, np.int64), np.zeros(0, np.int32))
+        return cls(order, np.zeros(1, np.int64), np.zeros(0, np.int32), np.zeros(1, np.int64))
 
     @classmethod
     def covering(cls, size: int, i: Array, j: Array) -> "Pattern":
@@ -48,17 +51,14 @@ class Pattern:
         counts = np.ones(size, np.int64)
         steps = lower.nnz + size
         kernels.trace_fill(steps, *by_rows, size, counts, np.zeros(0, np.int32))
-        # The tail starts where the two parts together take the least time.
-        sparse = np.concatenate([[0], np.cumsum(counts[:-1] * (counts[:-1] + 8.0) / 2)])
-        dense = np.arange(size, 0, -1.0)
-        lead = int(np.argmin(sparse + dense**3 / 90 + dense**2))
+        thin, lead = _divisions(counts)
         ptr = np.concatenate([[0], np.cumsum(counts[:lead])])
         need = 3.0 * (ptr[-1] + (size - lead) ** 2)
         require_room(need, f"The factor of {size - 1:,} unknowns", _REMEDY)
         row = np.empty(ptr[-1], np.int32)
         row[ptr[:-1]] = np.arange(lead)
         kernels.trace_fill(steps, *by_rows, lead, ptr[:-1] + 1, row)
-        return cls(order, ptr, row)
+        return cls(order, ptr, row, _panels(ptr, row, thin))
 
     @cached_property
     def lead(self) -> int:
@@ -94,15 +94,16 @@ class Pattern:
         return np.repeat(np.arange(self.lead), np.diff(self.ptr))
 
     @cached_property
-    def layout(self) -> tuple[Array, Array, int, Array, Array]:
+    def layout(self) -> tuple[Array, Array, int, int, Array, Array]:
         """The arguments of the factoring loops: also each entry in a tail row, and its end.
 
         With a large tail these go row by row, so that one of its columns stays in cache.
         """
-        entries = np.flatnonzero(self.row >= self.lead)
+        thin = int(self.panels[0])
+        entries = np.flatnonzero(self.row[: self.ptr[thin]] >= self.lead)
         if self.tail > 64:
             entries = entries[np.argsort(self.row[entries], kind="stable")]
-        return self.ptr, self.row, self.tail, entries, self.ptr[self.columns[entries] + 1]
+        return self.ptr, self.row, self.tail, thin, entries, self.ptr[self.columns[entries] + 1]
 
     @cached_property
     def diagonal(self) -> Array:
@@ -145,6 +146,32 @@ class Pattern:
         kept, size = values != 0, len(self.order)
         entries = values[kept], (rows[kept], columns[kept])
         return scipy.sparse.csr_array(entries, (size, size))
+
+
+def _divisions(counts: Array) -> tuple[int, int]:
+    """Where the panels and the tail start, so that all parts together take the least time."""
+    steps, left = counts[:-1] * (counts[:-1] + 8.0) / 2, np.arange(len(counts), 0, -1.0)
+    thin, dense = np.append(0, steps.cumsum()), left**3 / 90 + left**2
+    lead = int(np.argmin(thin + dense))
+    if thin[lead] < 1e6:
+        return lead, lead
+    # A column that continues a panel has one entry fewer than the one before.
+    continues = counts[:-1] == np.append(0, counts[:-2]) - 1
+    wide = np.append(0, np.cumsum(steps * np.where(continues, _TILED, 2) + 2 * counts[:-1]))
+    saved = np.minimum.accumulate(thin - wide)
+    end = int(np.argmin(saved + wide + dense))
+    if saved[end] + wide[end] + dense[end] > 0.8 * (thin + dense)[lead]:
+        return lead, lead
+    return int(np.argmin((thin - wide)[: end + 1])), end
+
+
+def _panels(ptr: Array, row: Array, thin: int) -> Array:
+    """The starts of the runs of columns, from `thin` on, that share the rows below them."""
+    columns, counts = np.arange(thin, len(ptr) - 1), np.diff(ptr[thin:])
+    starts = np.ones(len(columns), bool)
+    starts[1:] = (counts[:-1] != counts[1:] + 1) | (row[ptr[thin:-2] + 1] != columns[1:])
+    offsets = columns - np.maximum.accumulate(columns * starts)
+    return np.append(columns[offsets % panels.WIDTH == 0], len(ptr) - 1)
 
 
 def _elimination_order(links: scipy.sparse.csr_array) -> Array:

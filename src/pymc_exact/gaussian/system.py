@@ -12,7 +12,8 @@ from pymc_exact.gaussian import arrays
 from pymc_exact.gaussian.arrays import Array
 from pymc_exact.gaussian.factor import Conditional, Factor
 from pymc_exact.gaussian.iterative import Iterative
-from pymc_exact.gaussian.kernels import LANES, LONG_CALL
+from pymc_exact.gaussian.kernels import LONG_CALL
+from pymc_exact.gaussian.lanes import LANES
 from pymc_exact.gaussian.pattern import Pattern
 from pymc_exact.gaussian.pencil import Pencil
 from pymc_exact.gaussian.precision import Precision
