@@ -257,3 +257,15 @@ def test_prior_alone_integrates_to_one_and_has_pymcs_moments(name):
     draws = pm.draw(variable, 1000, random_seed=0, mode="FAST_COMPILE")
     error = 5 * draws.std(axis=0) / np.sqrt(1000) + 1e-12
     assert (abs(posterior.mean()["h"] - draws.mean(axis=0)) <= error).all()
+
+
+@pytest.mark.parametrize("lower", [True, False])
+def test_a_factor_with_a_negative_diagonal_has_no_density(lower):
+    root, y = np.array([[1, 0], [0.3, 2]]), noise(3, 2)
+    with pm.Model() as model:
+        chol = pm.Normal("s", 0.5) * (root if lower else root.T)
+        pm.MvNormal("y", np.zeros(2), chol=chol, lower=lower, observed=y)
+    s = np.linspace(1e-3, 8, 8000)
+    squares = np.square(np.linalg.solve(root, y.T)).sum()
+    weights = np.exp(-((s - 0.5) ** 2) / 2 - squares / s**2 / 2) / s**6
+    assert_allclose(pe.solve(model).mean()["s"], np.average(s, weights=weights), atol=3e-4)

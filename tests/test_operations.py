@@ -10,7 +10,6 @@ import pytest
 import scipy.sparse
 from oracles import assert_closed_form, assert_density_matches, noise, spd
 from pytensor.compile.builders import OpFromGraph
-from pytensor.ifelse import ifelse
 from pytensor.tensor import fft
 from pytensor.tensor.signal import convolve1d, convolve2d
 
@@ -67,7 +66,7 @@ LINEAR = {
     "choose": lambda x: pt.choose(np.array([0, 2, 1, 0]), x),
     "switch": lambda x: pt.switch(MASK, x, 1 - 2 * x[0]),
     "switch hiding NaN": lambda x: pt.switch(MASK, x * np.where(MASK, 2, np.nan), 0.5),
-    "ifelse": lambda x: ifelse(pt.as_tensor(1) > 0, 2 * x, 3 * x),
+    "ifelse": lambda x: pytensor.ifelse(pt.as_tensor(1) > 0, 2 * x, 3 * x),
     "sums": lambda x: x.sum(0)[:3] + x.mean(1) + x.sum(keepdims=True)[0],
     "cumsum": lambda x: x.cumsum(0) + x.cumsum(1) + x.cumsum().reshape((3, 4)),
     "diff": lambda x: pt.diff(x, 2),

@@ -81,6 +81,11 @@ CASES = {
         Invalid,
         "triangular",
     ),
+    "upper factor in a container": (
+        lambda: pm.MvNormal("v", chol=pm.Data("d", np.ones((2, 2)) + np.eye(2)), lower=False),
+        Invalid,
+        "triangular",
+    ),
     "column response": (
         lambda: read(pm.Normal("b") * X, y=Y[:, None]),
         Invalid,

@@ -18,6 +18,7 @@ from pymc.distributions import continuous, multivariate, timeseries
 from pymc.distributions.custom import CustomSymbolicDistRV
 from pymc.distributions.distribution import PartialObservedRV
 from pymc.variational.minibatch_rv import MinibatchRandomVariable
+from pytensor.assumptions import assume
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import ancestors, graph_inputs
@@ -120,7 +121,11 @@ def family(rv: Variable) -> str:
 def _logp_graph(op: RandomVariable, precision: str) -> tuple[Variable, list[Variable], Variable]:
     """A scalar's value, its parameters, and its log density, which is slow to build."""
     value, *parameters = (pt.scalar(dtype=precision) for _ in range(1 + len(op.ndims_params)))
-    return value, parameters, pm.logp(op.make_node(None, None, *parameters).outputs[1], value)
+    return (
+        value,
+        parameters,
+        pm.logp(op.make_node(pt.random.rng(), None, *parameters).outputs[1], value),
+    )
 
 
 def pymc_logp(tracer: Tracer, rv: Variable, value: Value) -> Value:
@@ -164,6 +169,9 @@ def noise(tracer: Tracer, rv: Variable) -> Noise | None:
     return Noise(mean, scale, logarithmic=type(op) is random.LogNormalRV)
 
 
+_ASSUMED_LOWER = assume(pt.matrix(), lower_triangular=True).owner.op
+
+
 def _covariance_factor(tracer: Tracer, covariance: Variable) -> Value:
     """A `chol=` argument is used as it is, unless PyMC would have multiplied it out."""
     product = covariance
@@ -172,7 +180,8 @@ def _covariance_factor(tracer: Tracer, covariance: Variable) -> Value:
     op = product.owner.op if product.owner else None
     if isinstance(getattr(op, "core_op", op), Dot):
         root, other = product.owner.inputs
-        marked = getattr(root.tag, "lower_triangular", False)
+        assumed = root.owner and root.owner.op == _ASSUMED_LOWER
+        marked = assumed or getattr(root.tag, "lower_triangular", False)  # before PyMC 6.5.2
         mirrored = other.owner and getattr(other.owner.op, "is_matrix_transpose", False)
         folded = all(isinstance(v, Constant) for v in graph_inputs([root]))
         if marked and mirrored and other.owner.inputs[0] is root and not folded:

@@ -32,7 +32,7 @@ def substitute(affine: "Affine", band: Value, drive: Form) -> Form | None:
     private = (np.bincount(index.reshape(-1))[index] == 1) & (index > 0)
     lacking = np.flatnonzero(~private.any(axis=1))
     first = int(lacking[-1]) + 1 if len(lacking) else 0
-    if first > _FIXED_START:
+    if first > min(_FIXED_START, size // 2):
         return None
     own = np.arange(first, size), private[first:].argmax(axis=1)
     slots, scales, sizes = index[own], atoms[own] >> SHIFT, values[own]
