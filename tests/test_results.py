@@ -153,3 +153,15 @@ def test_untidy_data_give_the_same_posterior():
     clean = solve(x.astype(float), y.astype(float))
     for convert in (np.int8, np.float32, lambda v: pd.Series(v, index=[4, 2, 0, 1, 3])):
         assert_allclose(solve(convert(x), pd.Series(y.astype("float32"))), clean, rtol=1e-9)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_prior_that_reads_the_response_is_not_taken_as_changed():
+    y = 5 + noise(50)
+    with pm.Model():
+        response = pm.Data("response", y)
+        pm.Normal("y", pm.Normal("mu", response.mean(), 100), 1, observed=response)
+        draws = pe.sample(100, random_seed=0)
+        pm.sample_posterior_predictive(draws, progressbar=False, extend_inferencedata=True)
+    assert_allclose(draws["constant_data"]["response"], y)
+    assert_allclose(draws["posterior_predictive"]["y"].std(), 1, atol=0.05)

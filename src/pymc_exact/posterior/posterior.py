@@ -192,18 +192,16 @@ class Posterior(Distribution):
 
     def _data(self) -> dict[str, dict[str, Any]]:
         snapshot = self._snapshot
-        responses = [snapshot.values[rv] for rv in snapshot.observed]
-        sources = set(ancestors(responses))
         return {
             "observed_data": {
                 rv.name: self._reading.trace(rv)
-                for rv, response in zip(snapshot.observed, responses, strict=True)
-                if not self._needs_rows(response)
+                for rv in snapshot.observed
+                if not self._needs_rows(snapshot.values[rv])
             },
             "constant_data": {
                 name: snapshot.value_of(name)
-                for name, var in snapshot.data.items()
-                if var not in sources and name not in self._streamed
+                for name in snapshot.data
+                if name not in self._streamed
             },
         }
 
