@@ -4,7 +4,7 @@ import numpy as np
 import pymc as pm
 import pytest
 import scipy.signal
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 from oracles import BruteForce, flat, half_normal, interval_axis, log_axis, noise
 from scipy import stats
 
@@ -287,3 +287,18 @@ def test_moments_that_an_exponential_makes_infinite():
     )
     with pytest.raises(pe.InvalidModelError, match="'undefined' is NaN"):
         posterior.mean("undefined")
+
+
+def test_exponentials_that_multiply_the_gaussian_block_or_the_noise():
+    y = noise(200)
+    with pm.Model() as model:
+        a, sigma = pm.Normal("a"), pm.HalfCauchy("sigma", 1)
+        pm.Deterministic("scaled", pm.math.stack([a * pm.math.exp(sigma), a * pm.math.exp(-sigma)]))
+        widened = sigma * pm.math.exp(sigma * pm.Data("stress", np.zeros(200)))
+        pm.Normal("y", a, widened, observed=y)
+    posterior = pe.solve(model)
+    assert_array_equal(np.isnan(posterior.mean("scaled")["scaled"]), [True, False])
+    assert_array_equal(np.isfinite(posterior.std("scaled")["scaled"]), [False, True])
+    new = posterior.predict({"stress": [1.0, 0.0]})
+    assert_array_equal(np.isfinite(new.std()["y"]), [False, True])
+    assert_allclose(new.quantile(0.5)["y"], y.mean(), atol=1e-2)

@@ -7,6 +7,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from pymc_exact import workers
+from pymc_exact.detector import algebra as al
 from pymc_exact.detector import expr as ex
 from pymc_exact.detector import forms, smoothness
 from pymc_exact.detector.degree import Linearity
@@ -134,14 +135,25 @@ class Group:
             if q.logarithmic:
                 every = np.broadcast_to(tails.of_exponentials(self.conditional), found.shape)
                 found[:, at] = every[:, at]
-            elif q in self.fixed and smoothness.exponential(ex.ancestry([q.value])):
-                found[:, at] = tails.of_overflows(partial(self._evaluate, Program([q.value])))
+                continue
+            parts = [(q.value, q in self.random)]
+            if q.noise is not None:
+                parts.append(
+                    (ex.broadcast(al.apply("sqrt", np.sqrt, q.noise), q.value.shape), True)
+                )
+            for part, either_sign in parts:
+                if smoothness.exponential(ex.ancestry([part])):
+                    endless = tails.of_overflows(partial(self._evaluate, Program([part])))
+                    found[:, at] |= endless
+                    found[:2, at] |= either_sign & endless[:2].any(axis=0)
         return found
 
     def _evaluate(self, program: Program, u: Array, state: Array) -> Array:
-        """A function of θ alone, (elements, points)."""
+        """A function of θ, (elements, points). Gaussian unknowns take arbitrary values."""
         parts, space = workers.pieces(len(u), 2**20 // program.width), self.problem.space
-        found = [program(space(u[at], state[at])[0], len(u[at]))[0] for at in parts]
+        rng, inputs = np.random.default_rng(0), [n for n in program.nodes if n.op == "input"]
+        held = {node.info: rng.standard_normal((1, *node.shape)) for node in inputs}
+        found = [program(held | space(u[at], state[at])[0], len(u[at]))[0] for at in parts]
         return np.concatenate(found, dtype=float).reshape(len(u), -1).T
 
     @cached_property
