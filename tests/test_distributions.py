@@ -269,3 +269,48 @@ def test_a_factor_with_a_negative_diagonal_has_no_density(lower):
     squares = np.square(np.linalg.solve(root, y.T)).sum()
     weights = np.exp(-((s - 0.5) ** 2) / 2 - squares / s**2 / 2) / s**6
     assert_allclose(pe.solve(model).mean()["s"], np.average(s, weights=weights), atol=3e-4)
+
+
+NAMED = {
+    "reversed": lambda z: z[::-1],
+    "lagged": lambda z: z[:-1].sum() + z.isel(t=slice(2, None, 2)).sum(),
+    "differenced": lambda z: z + z.diff("t")[1:].sum(),
+    "set": lambda z: z[1:3].set(0),
+    "up to a length": lambda z: z + z[: z.sizes["t"] // 2].sum(),
+    "shares": lambda z: (
+        z * pmd.Dirichlet("w", pmd.as_xtensor(np.full(3, 4.0), dims=("k",)), core_dims="k")[0]
+    ),
+}
+
+
+@pytest.mark.parametrize("name", NAMED)
+def test_slices_of_named_dimensions(name):
+    with pm.Model(coords={"t": range(6), "k": range(3)}) as model:
+        mean = NAMED[name](pmd.Normal("z", dims="t"))
+        pmd.Normal("y", mean, 1, observed=pmd.as_xtensor(noise(6), dims=("t",)), dims="t")
+    assert assert_density_matches(model).structure.gaussian == ("z",)
+
+
+@pytest.mark.skipif(not hasattr(pmd, "CustomDist"), reason="needs a later PyMC")
+def test_a_custom_distribution_with_named_dimensions():
+    def shifted(mean, lengths):
+        return mean + 2 * pmd.Normal.dist(0, 1, dim_lengths=lengths)
+
+    y = noise(6)
+    with pm.Model(coords={"t": range(6)}):
+        observed = pmd.as_xtensor(y, dims=("t",))
+        pmd.CustomDist("y", pmd.Normal("m"), dist=shifted, observed=observed, dims="t")
+        posterior = pe.solve()
+    assert posterior.method == "closed-form"
+    assert_allclose(posterior.mean()["m"], y.sum() / 10)
+
+
+@pytest.mark.filterwarnings("ignore::pymc.exceptions.ImputationWarning")
+def test_the_log_likelihood_of_partly_missing_vectors():
+    y = noise(6, 2)
+    y[1, 0] = np.nan
+    with pm.Model():
+        pm.MvNormal("y", pm.Normal("m", shape=2), spd(2), observed=y)
+        draws = pe.sample(10, log_likelihood=True)
+        expected = pm.compute_log_likelihood(draws, extend_inferencedata=False, progressbar=False)
+    assert_allclose(draws["log_likelihood"]["y_observed"], expected["y_observed"])

@@ -302,3 +302,55 @@ def test_exponentials_that_multiply_the_gaussian_block_or_the_noise():
     new = posterior.predict({"stress": [1.0, 0.0]})
     assert_array_equal(np.isfinite(new.std()["y"]), [False, True])
     assert_allclose(new.quantile(0.5)["y"], y.mean(), atol=1e-2)
+
+
+@pytest.mark.parametrize("tolerance", [None, 0.02])
+@pytest.mark.parametrize("centred", [True, False])
+def test_the_inverse_of_a_scale_that_may_be_zero_has_no_moments(centred, tolerance):
+    with pm.Model() as model:
+        mu, tau = pm.Normal("mu", 0, 5), pm.HalfCauchy("tau", 5)
+        level = pm.Normal("x", mu, tau, shape=8) if centred else mu + tau * pm.Normal("x", shape=8)
+        pm.Normal("y", level, 10, observed=10 * noise(8))
+        for name, value in {"inverse": 1 / tau, "precision": tau**-2, "ratio": mu / tau}.items():
+            pm.Deterministic(name, value)
+    posterior, names = pe.solve(model, tolerance=tolerance), ["inverse", "precision", "ratio"]
+    assert_array_equal(flat(posterior.mean(names)), [np.inf, np.inf, np.nan])
+    assert_array_equal(flat(posterior.std(names)), np.inf)
+    with pytest.raises(ValueError, match="strictly"):
+        posterior.quantile(1)
+
+
+def test_a_lognormal_prior_has_every_moment():
+    with pm.Model() as model:
+        pm.Deterministic("cube", pm.LogNormal("s", 0, 3) ** 3)
+    posterior = pe.solve(model)
+    assert_allclose(posterior.std()["s"], stats.lognorm(3).std(), rtol=1e-3)
+    with pytest.raises(pe.AccuracyError, match="'cube'"):  # it rests on mass 18 sds out
+        posterior.std("cube")
+
+
+def test_a_lognormal_prediction_with_a_mean_and_no_sd():
+    logs, s = noise(5) / 2, np.geomspace(1e-2, 50, 4000)
+    with pm.Model() as model:
+        mean = pm.Normal("mu") * pm.Data("x", np.ones(5))
+        pm.LogNormal("y", mean, pm.HalfNormal("s", 0.8), observed=np.exp(logs))
+    precision = 1 + 5 / s**2
+    centre = logs.sum() / s**2 / precision
+    misfit = logs @ logs / s**2 - precision * centre**2 + s**2 / 0.64
+    height = -4 * np.log(s) - (np.log(precision) + misfit) / 2
+    expected = np.exp(height + centre + (1 / precision + s**2) / 2).sum() / np.exp(height).sum()
+    new = pe.solve(model).predict({"x": [1.0]})
+    assert_allclose(new.mean()["y"], expected, rtol=1e-3)
+    assert new.std()["y"] == np.inf
+
+
+def test_an_underflow_in_a_tail_is_never_averaged():
+    with pm.Model() as model:
+        scale = pm.math.exp(pm.StudentT("h", 4, mu=0, sigma=1))
+        pm.Deterministic("again", pm.math.log(scale))
+        pm.Normal("y", scale * pm.Normal("z"), 1, observed=1.0)
+    h = np.linspace(-200, 200, 40_001)
+    weights = stats.t.pdf(h, 4) * stats.norm.pdf(1, 0, np.hypot(1, np.exp(h)))
+    assert_allclose(
+        pe.solve(model).mean("again")["again"], np.average(h, weights=weights), atol=1e-3
+    )

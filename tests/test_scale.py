@@ -258,3 +258,14 @@ def test_panels_match_dense_algebra(lanes, monkeypatch):
         assert_allclose(factor.covariances(i, j)[:, lane], covariance[i, j], atol=1e-14)
         assert_allclose(factor.covariances(every, every)[:, lane], covariance.diagonal())
         assert_allclose(factor.mean()[1:, lane], -covariance[1:] @ matrix[0], atol=1e-13)
+
+
+@pytest.mark.parametrize("decay", [0.5, 0.86, 0.95])
+def test_a_running_sum_of_very_uneven_steps(decay):
+    weights, y = decay ** np.arange(100), noise(100)
+    with pm.Model():
+        pm.Normal("y", (weights * pm.Normal("z", shape=100)).cumsum(), 0.5, observed=y)
+        posterior = pe.solve()
+    mean, variance, _ = condition(np.tri(100) * weights, np.eye(100), np.eye(100) / 4, y)
+    assert_allclose(flat(posterior.mean()), mean, atol=1e-6)
+    assert_allclose(flat(posterior.std()) ** 2, variance, rtol=1e-6)

@@ -132,6 +132,9 @@ def pymc_logp(tracer: Tracer, rv: Variable, value: Value) -> Value:
     """PyMC's own log density of a value, term by term."""
     rv, axes = named_dims.plain(rv)
     value = ex.transpose(value, np.argsort(axes).tolist())
+    if isinstance(rv.owner.op, PartialObservedRV) and rv.owner.op.ndim_supp and rv.index == 0:
+        whole = pymc_logp(tracer, rv.owner.inputs[0], _with_imputed(tracer, rv, value))
+        return ex.reshape(whole, (-1,))
     if type(rv.owner.op) in _USUAL_PRIORS and rv.ndim == 0 == value.ndim:
         place, parameters, logp = _logp_graph(rv.owner.op, pytensor.config.floatX)
         known = dict(zip(parameters, map(tracer, rv.owner.op.dist_params(rv.owner)), strict=True))
@@ -215,7 +218,7 @@ def build(tracer: Tracer, density: Density, rv: Variable, value: Value) -> None:
     op = rv.owner.op
     if builder := _BUILDERS.get(type(op)):
         builder(tracer, density, rv, value)
-    elif isinstance(op, CustomSymbolicDistRV) and op.inline_logprob:
+    elif (isinstance(op, CustomSymbolicDistRV) or named_dims.is_custom(op)) and op.inline_logprob:
         _through_pymc(tracer, density, rv, value)
     else:
         density.opaque.append(pymc_logp(tracer, rv, value))
@@ -344,15 +347,20 @@ def _car(tracer: Tracer, density: Density, rv: Any, value: Value) -> None:
 def _partly_observed(tracer: Tracer, density: Density, rv: Any, value: Value) -> None:
     """The observed part carries the whole density, and the imputed part none."""
     if rv.index == 0:
-        whole, mask = rv.owner.inputs
-        missing = np.broadcast_to(tracer(mask), tracer.shape_of(whole))
+        build(tracer, density, rv.owner.inputs[0], _with_imputed(tracer, rv, value))
 
-        def joined(seen: Any, unseen: Any) -> Any:
-            out = np.empty(missing.shape, seen.dtype)
-            out[~missing], out[missing] = seen.ravel(), unseen.ravel()
-            return out
 
-        build(tracer, density, whole, ex.rearrange(joined, [value, tracer(rv.owner.outputs[1])]))
+def _with_imputed(tracer: Tracer, rv: Any, value: Value) -> Value:
+    """The whole response, from its observed part."""
+    whole, mask = rv.owner.inputs
+    missing = np.broadcast_to(tracer(mask), tracer.shape_of(whole))
+
+    def joined(seen: Any, unseen: Any) -> Any:
+        out = np.empty(missing.shape, seen.dtype)
+        out[~missing], out[missing] = seen.ravel(), unseen.ravel()
+        return out
+
+    return ex.rearrange(joined, [value, tracer(rv.owner.outputs[1])])
 
 
 def _total_size(tracer: Tracer, density: Density, rv: Any, value: Value) -> None:

@@ -24,10 +24,13 @@ class Lookups:
         self._also: list[Variable] = []
 
     def adopt(
-        self, inner: "Lookups", node: Apply, inputs: Sequence[Variable], outputs: Sequence[Variable]
+        self,
+        inner: "Lookups",
+        node: Apply,
+        outer: dict[Variable, Variable],
+        outputs: Sequence[Variable],
     ) -> None:
-        """Take over the lookups of a node's inner graph."""
-        outer = dict(zip(inputs, node.inputs, strict=True))
+        """Take over the lookups of a node's inner graph, whose inputs stand for `outer`."""
         loose = inner._reach(outputs, lambda *use: use in inner.found)
         for (_, index), mark in inner.found.items():
             sources = [var for var in ancestors([index]) if var in outer]

@@ -10,6 +10,7 @@ from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from pytensor.tensor.elemwise import DimShuffle
+from pytensor.tensor.type_other import MakeSlice
 
 
 def is_named(op: Any) -> bool:
@@ -22,12 +23,26 @@ def is_draw(op: Any) -> bool:
     return is_named(op) and type(op).__name__ == "XRV"
 
 
-def lowered(node: Apply) -> tuple[list[Variable], list[Variable]]:
-    """The inputs and outputs of a graph of tensor Ops that does what the node does."""
+def is_custom(op: Any) -> bool:
+    """Whether an Op is a `pymc.dims.CustomDist`."""
+    return type(op).__base__.__name__ == "DimSymbolicRandomVariable"  # type: ignore[union-attr]
+
+
+def lowered(node: Apply) -> tuple[dict[Variable, Variable], list[Variable]]:
+    """Tensor Ops that do what the node does: what each input stands for, and the outputs."""
     from pytensor.xtensor.rewriting.utils import lower_xtensor_db
 
-    inputs = [v if isinstance(v, Constant) else v.type() for v in node.inputs]
-    outputs = node.op.make_node(*inputs).outputs
+    inputs: dict[Variable, Variable] = {}
+
+    def stand_in(var: Variable) -> Variable:
+        if isinstance(var, Constant):
+            return var
+        if var.owner and isinstance(var.owner.op, MakeSlice):  # the lowering reads its bounds
+            return var.owner.op(*map(stand_in, var.owner.inputs))
+        inputs[new := var.type()] = var
+        return new
+
+    outputs = node.op.make_node(*map(stand_in, node.inputs)).outputs
     graph = FunctionGraph(outputs=outputs, clone=False)
     lower_xtensor_db.query(RewriteDatabaseQuery(["minimum_compile"])).rewrite(graph)
     if graph.outputs[-1] is outputs[-1]:
@@ -44,8 +59,7 @@ def plain(rv: Variable) -> tuple[Variable, tuple[int, ...]]:
         names, draw = draw.type.dims, draw.owner.inputs[0]
     if is_named(draw.owner.op):
         names = draw.type.dims
-        inputs, outputs = lowered(draw.owner)
-        actual = {a: b for a, b in zip(inputs, draw.owner.inputs, strict=True) if a is not b}
+        actual, outputs = lowered(draw.owner)
         draw = graph_replace(outputs[-1], actual, strict=False).owner.inputs[0]
     axes = [names.index(name) for name in rv.type.dims]
     while isinstance(draw.owner.op, DimShuffle):

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _FIXED_START = 64  # leading rows that may lack an unknown of their own
 _MOST_SCALES = 32
+_UNEVEN = 1e7  # a z with so much less weight than another cannot be recovered from the y's
 
 
 def substitute(affine: "Affine", band: Value, drive: Form) -> Form | None:
@@ -36,6 +37,8 @@ def substitute(affine: "Affine", band: Value, drive: Form) -> Form | None:
         return None
     own = np.arange(first, size), private[first:].argmax(axis=1)
     slots, scales, sizes = index[own], atoms[own] >> SHIFT, values[own]
+    if np.abs(sizes).max() > _UNEVEN * np.abs(sizes).min():
+        return None
     distinct_scales = np.unique(scales[scales > 0])
     if len(distinct_scales) > _MOST_SCALES or not all(
         _never_zero(affine, scale) for scale in distinct_scales

@@ -223,15 +223,12 @@ class Marks:
         if isinstance(op, _VIEWS):
             return [mark or ()]
         if isinstance(op, OpFromGraph) or named_dims.is_named(op):
-            named = named_dims.is_named(op)
-            inputs, outputs = (
-                named_dims.lowered(node) if named else (op.inner_inputs, op.inner_outputs)
-            )
-            given = {
-                a: self.marks[b]
-                for a, b in zip(inputs, node.inputs, strict=True)
-                if b in self.marks
-            }
+            if named_dims.is_named(op):
+                inputs, outputs = named_dims.lowered(node)
+            else:
+                inputs = dict(zip(op.inner_inputs, node.inputs, strict=True))
+                outputs = op.inner_outputs
+            given = {a: self.marks[b] for a, b in inputs.items() if b in self.marks}
             inner = copy.copy(self)
             inner.marks, inner.lookups = given, Lookups(self.snapshot)
             inner._follow(outputs)

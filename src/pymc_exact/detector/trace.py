@@ -134,7 +134,7 @@ class Tracer:
             return loops.translate(self, node, args)
         if named_dims.is_named(op):
             inputs, outputs = named_dims.lowered(node)
-            return self.inner(dict(zip(inputs, args, strict=True)), outputs)
+            return self.inner({new: self(old) for new, old in inputs.items()}, outputs)
         return black_box(node, *args)
 
     def _blockwise(self, node: Apply, args: list[Value]) -> list[Value]:

@@ -88,6 +88,8 @@ class Distribution(Tabular):
         levels = np.atleast_1d(np.asarray(q, float))
         if levels.ndim > 1 or not ((levels >= 0) & (levels <= 1)).all():
             raise ValueError(f"q must be a number or a list of numbers from 0 to 1, not {q}")
+        if self._problem.space.names and ((levels == 0) | (levels == 1)).any():
+            raise ValueError("q must lie strictly between 0 and 1: no node reaches a tail's end")
         result = self._labelled(
             var_names,
             lambda name: self._marginally(name, lambda m: m.quantile(levels), len(levels)),

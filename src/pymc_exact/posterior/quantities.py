@@ -21,7 +21,7 @@ from pymc_exact.posterior.problem import Nodes, Problem
 from pymc_exact.quadrature import mixtures, placement
 from pymc_exact.quadrature.mixtures import Mixture
 from pymc_exact.quadrature.moments import Endless, Moments
-from pymc_exact.quadrature.tails import ALL_EXIST, Tails
+from pymc_exact.quadrature.tails import Function, Tails
 from pymc_exact.quadrature.target import Rule
 
 _FEW = 48  # functions of θ alone that get a continuous marginal each
@@ -110,25 +110,29 @@ class Group:
         self.problem.run(fill, list(self.over(rule)))
         return means, variances
 
-    def _natural(self, rule: Rule) -> tuple[Array, Array]:
+    def _natural(self, known: Endless, rule: Rule) -> tuple[Array, Array]:
+        """Where an exponential is known to have no sd, its mean is judged alone."""
         means, variances = self.conditional(rule)
         for at in (self.places[q.name] for q in self.quantities if q.logarithmic):
             means[at] = np.exp(means[at] + variances[at] / 2)
-            variances[at] = means[at] ** 2 * np.expm1(variances[at])
+            variances[at] = np.where(
+                known[2, at, None], 0, means[at] ** 2 * np.expm1(variances[at])
+            )
         return means, variances
 
     def _integrated(self, natural: bool) -> Moments:
-        evaluate = self._natural if natural else self.conditional
-        if self.fit.integrator is None:
+        integrator = self.fit.integrator
+        diverging = self._diverging(integrator.tails if integrator and natural else None)
+        evaluate = partial(self._natural, diverging) if natural else self.conditional
+        if integrator is None:
             return Moments(self.fit.rule, *evaluate(self.fit.rule))
         steps = ex.ancestry(v for q in self.quantities for v in (q.value, q.noise))
         order = self.problem.space.smoothness(steps)
-        diverging = self._explosive(self.fit.integrator.tails) if natural else ALL_EXIST
-        return self.fit.integrator.expect(evaluate, quoted(self.places), order, diverging)[1]
+        return integrator.expect(evaluate, quoted(self.places), order, diverging)[1]
 
-    def _explosive(self, tails: Tails | None) -> Endless:
-        """The moments that an exponential makes infinite, even under light tails."""
-        found = np.zeros((3, self.size), bool)
+    def _diverging(self, tails: Tails | None) -> Endless:
+        """The moments that are infinite because a quantity grows faster than θ does."""
+        found, powers = np.zeros((3, self.size), bool), list[Function]()
         for q in self.quantities if tails else ():
             assert tails
             at = self.places[q.name]
@@ -138,15 +142,17 @@ class Group:
                 continue
             parts = [(q.value, q in self.random)]
             if q.noise is not None:
-                parts.append(
-                    (ex.broadcast(al.apply("sqrt", np.sqrt, q.noise), q.value.shape), True)
-                )
+                sd = al.apply("sqrt", np.sqrt, q.noise)
+                parts.append((ex.broadcast(sd, q.value.shape), True))
             for part, either_sign in parts:
+                if not ex.deps(part) & ~self.problem.equations.gaussian or part.op == "input":
+                    continue
+                powers.append(partial(self._evaluate, Program([part])))
                 if smoothness.exponential(ex.ancestry([part])):
-                    endless = tails.of_overflows(partial(self._evaluate, Program([part])))
+                    endless = tails.of_overflows(powers[-1])
                     found[:, at] |= endless
                     found[:2, at] |= either_sign & endless[:2].any(axis=0)
-        return found
+        return found | (tails.of_powers(self.conditional, powers) if tails and powers else False)
 
     def _evaluate(self, program: Program, u: Array, state: Array) -> Array:
         """A function of θ, (elements, points). Gaussian unknowns take arbitrary values."""

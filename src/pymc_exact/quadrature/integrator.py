@@ -274,11 +274,12 @@ class Integrator:
             moments = Moments(stage.rule, *quantities(stage.rule))
             above, below, square = np.broadcast_to(diverging, (3, len(moments.mean)))
             first, second = moments.rim_shares()
-            if deeper == DEPTHS[-1]:
-                square = square | (second > 0.05)
-                endless, rim = first > 0.05, stage.rule.rim
+            if deeper == DEPTHS[-1] and self.tails and (rim := stage.rule.rim).any():
                 gaps = moments.means[:, rim] - moments.means[:, [stage.rule.weight.argmax()]]
                 sds = np.sqrt(moments.variances[:, rim])
+                worst = (np.hypot(gaps, sds) ** 2 * stage.rule.weight[rim]).argmax(axis=1)
+                allowed = self.tails.allow(stage.rule.u[rim][worst])
+                square, endless = square | (allowed & (second > 0.05)), allowed & (first > 0.05)
                 up, down = (
                     (np.maximum(s * gaps, 0) + sds) @ stage.rule.weight[rim] for s in (1, -1)
                 )

@@ -23,6 +23,16 @@ class Moments:
     error: float = 0.0
 
     def __post_init__(self) -> None:
+        self._average()
+        self.overflowed = ~np.isfinite(self.mean), ~np.isfinite(self.sd)
+        if self.overflowed[1].any():  # enough to show that a moment diverges, if it does
+            most = np.where(np.isfinite(self.means[:, [self.rule.weight.argmax()]]), 1e150, np.inf)
+            self.overflowed[0][:] |= (np.abs(self.means) > most).any(axis=1)
+            self.means = self.means.clip(-most, most)
+            self.variances = self.variances.clip(0, most**2)
+            self._average()
+
+    def _average(self) -> None:
         weight = self.rule.weight
         self.mean = self.means @ weight
         self.mean += np.where(np.isfinite(self.mean), (self.means - self.mean[:, None]) @ weight, 0)
@@ -81,6 +91,7 @@ class Moments:
         if square.any():  # measure those means by a width that exists
             widths = np.abs(self.means - self.mean[:, None]) + np.sqrt(self.variances)
             of_mean = np.where(square, of_mean * self.unit / (widths @ self.rule.weight), of_mean)
+        of_mean, of_sd = map(np.where, self.overflowed, (np.inf, np.inf), (of_mean, of_sd))
         return float(np.concatenate([of_mean[~(above | below)], of_sd[~square], [of_total]]).max())
 
     def mark(self, endless: Endless) -> None:

@@ -1,6 +1,6 @@
 """Whether the posterior is proper, and which of its moments exist."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -14,9 +14,13 @@ from pymc_exact.quadrature.target import Rule, Target
 type Quantities = Callable[[Rule], tuple[Array, Array]]
 """Conditional means and variances of some quantities at a rule's nodes."""
 
+type Function = Callable[[Array, Array], Array]
+"""Some values, (elements, points), at points u in some states."""
+
 ALL_EXIST = np.zeros((3, 1), bool)
 
 _FOLDS = np.array([13.0, 17.0])
+_FARTHEST = np.array([300.0, 304.0])  # only a prior can be evaluated here
 _RUNG = 0.5
 
 
@@ -33,11 +37,27 @@ class Tails:
         width = np.maximum(np.linalg.norm(mode.root, axis=1), prior.width)
         self.width = np.maximum(width, np.abs(mode.centre - target.start))[self.axes, None]
         self.volume = np.where(target.logarithmic[self.axes, None], 0, _FOLDS)
-        flat, state = self._points(_FOLDS).reshape(-1, size), np.full(4 * size, prior.state)
-        slope = np.diff(target.log_prior(flat, state).reshape(-1, 2) + self.volume)[:, 0] / 4
-        values = np.abs(target.natural(flat, state)).reshape(-1, 2 * size, 2)
-        self.grows = (values[:, :, 1] > 20 * values[:, :, 0]).any(axis=0)
-        self.heavy = self._pairs((slope > -0.02) | (self.grows & (slope > -2.5)), -4 * 4.5)[1]
+        self.state = np.full(4 * size, prior.state)
+        points = self._points(np.append(_FOLDS, _FARTHEST)).reshape(-1, size)
+        heights = target.log_prior(points, np.tile(self.state, 2)).reshape(-1, 2, 2)
+        near, far = np.diff(heights)[:, :, 0].T / 4 + np.diff(self.volume).T / 4
+        self.light = (near < -50) | (np.isfinite(far) & (far < np.minimum(2 * near, -1e-3)))
+        """The sides where the prior falls faster than any power."""
+        self.slope = np.where(self.light, -np.inf, near)
+        self.grows = self._growth(target.natural) > 0.75
+        self._probed = (self.slope > -0.02) | (self.grows & (self.slope > -2.5))
+        self.heavy = self._pairs(self._probed, -4 * 4.5)[1]
+
+    def _growth(self, function: Function) -> Array:
+        """On each side, the highest power with which a function grows."""
+        points = self._points(_FOLDS).reshape(len(self.state), -1)
+        sizes = np.log(np.abs(function(points, self.state))).reshape(-1, len(self.axes), 2)
+        return np.fmax.reduce(np.diff(sizes)[:, :, 0], initial=0) / 4
+
+    def allow(self, u: Array) -> Array:
+        """Whether the prior lets a moment diverge in the direction of each point."""
+        steps = (u - self.centre) / self.width[::2, 0]
+        return ~self.light[(steps[:, self.axes] * self.signs).argmax(axis=1)]
 
     def _points(self, folds: Array) -> Array:
         """(sides, folds, axes), at distances of about exp(folds) in the natural value."""
@@ -66,16 +86,24 @@ class Tails:
     def _unbounded(self) -> tuple[Array, Rule]:
         return self._pairs(self.grows, -np.inf)
 
-    def of_powers(self, quantities: Quantities) -> Endless:
-        """For quantities that grow no faster than a power."""
-        if not len(self.heavy):
+    def of_powers(self, quantities: Quantities, functions: Sequence[Function] = ()) -> Endless:
+        """For quantities that grow no faster than a power.
+
+        With `functions`, look where these outgrow the prior, and not where θ itself does.
+        """
+        far = self.heavy
+        if functions:
+            growth = np.max([self._growth(function) for function in functions], axis=0)
+            outgrown = (growth > 0.01) & (2 * growth + self.slope > -0.5)
+            far = self._pairs(outgrown, -8 * float(growth.max()) - 2)[1]
+        if not len(far):
             return ALL_EXIST
-        means, variances = quantities(self.heavy)
+        means, variances = quantities(far)
         # A mean that crosses zero between two nodes is not growing.
         steady = np.repeat(np.sign(means[:, ::2]) == np.sign(means[:, 1::2]), 2, axis=1)
         means = np.where(steady, means, 0)
         sizes = [np.maximum(sign * means, 0) + np.sqrt(variances) for sign in (1, -1)]
-        return np.array([_outgrows(self.heavy, np.log(s)) for s in (*sizes, means**2 + variances)])
+        return np.array([_outgrows(far, np.log(s)) for s in (*sizes, means**2 + variances)])
 
     def of_exponentials(self, exponents: Quantities) -> Endless:
         """For the exponentials of quantities that are Gaussian given θ."""
@@ -84,7 +112,7 @@ class Tails:
         above = _outgrows(far, means + variances / 2)
         return np.array([above, np.zeros_like(above), _outgrows(far, 2 * (means + variances))])
 
-    def of_overflows(self, function: Callable[[Array, Array], Array]) -> Endless:
+    def of_overflows(self, function: Function) -> Endless:
         """For functions of θ that overflow before the distant nodes.
 
         Their logs are extrapolated as powers, from the last three rungs of a ladder. That is
