@@ -354,3 +354,33 @@ def test_an_underflow_in_a_tail_is_never_averaged():
     assert_allclose(
         pe.solve(model).mean("again")["again"], np.average(h, weights=weights), atol=1e-3
     )
+
+
+@pytest.mark.parametrize("family", ["Laplace", "StudentT"])
+def test_a_hierarchy_of_hyperparameters_that_the_data_pin_down(family):
+    y = noise(16) / 2
+    with pm.Model(coords={"extra": [0]}) as model:
+        scale = pm.HalfCauchy("scale", 1)
+        if family == "Laplace":
+            b, density = pm.Laplace("b", 0, scale, shape=16), stats.laplace.pdf
+        else:
+            b, density = pm.StudentT("b", 4, mu=0, sigma=scale, shape=16), stats.t(4).pdf
+        pm.Deterministic("wider", scale * pm.Normal("z", dims="extra") + b[0])
+        pm.Normal("y", b, 0.08, observed=y)
+    scales, grid = np.geomspace(0.03, 5, 300), np.linspace(-3, 3, 3001)
+    prior = density(grid / scales[:, None]) / scales[:, None]
+    likelihood = stats.norm.pdf(y, grid[:, None], 0.08)
+    total, first, second = (prior * grid**power @ likelihood for power in range(3))
+    weights = total.prod(axis=1) * scales / (1 + scales**2)
+    weights /= weights.sum()
+    mean = weights @ np.column_stack([scales, first / total])
+    sd = np.sqrt(weights @ np.column_stack([scales**2, second / total]) - mean**2)
+
+    posterior = pe.solve(model)
+    assert_allclose((flat(posterior.mean(["scale", "b"])) - mean) / sd, 0, atol=0.01)
+    assert_allclose(flat(posterior.std(["scale", "b"])), sd, rtol=0.01)
+    new = posterior.predict({}, coords={"extra": [0, 1]})
+    wider = np.sqrt(weights @ scales**2 + sd[1] ** 2)
+    assert_allclose(new.std("wider")["wider"], wider, rtol=0.01)
+    draws = new.sample(random_seed=0, var_names="wider")["predictions"]["wider"]
+    assert_allclose([draws.mean(), draws.std()], [mean[1], wider], atol=0.06 * wider)

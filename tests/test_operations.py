@@ -8,7 +8,7 @@ import pytensor.tensor as pt
 import pytensor.xtensor as px
 import pytest
 import scipy.sparse
-from oracles import assert_closed_form, assert_density_matches, noise, spd
+from oracles import assert_closed_form, assert_density_matches, flat, noise, spd
 from pytensor.compile.builders import OpFromGraph
 from pytensor.tensor import fft
 from pytensor.tensor.signal import convolve1d, convolve2d
@@ -128,7 +128,8 @@ LINEAR = {
 def through(link, scaled=False):
     with pm.Model() as model:
         x = pm.Normal("x", 0.3, 1.5, shape=(3, 4))
-        mean = link(pm.HalfNormal("tau", 1) * x if scaled else x)
+        mean = link(pm.Deterministic("scaled", pm.HalfNormal("tau", 1) * x) if scaled else x)
+        pm.Deterministic("mean", mean)
         shape = mean.shape.eval(mode="FAST_COMPILE")
         pm.Normal("y", mean, 0.7, observed=noise(*shape, seed=9))
     return model
@@ -141,7 +142,11 @@ def test_linear_operation(name):
 
 @pytest.mark.parametrize("name", LINEAR)
 def test_linear_operation_with_a_hyperparameter(name):
-    assert assert_density_matches(through(LINEAR[name], True)).structure.gaussian == ("x",)
+    posterior = assert_density_matches(through(LINEAR[name], True))
+    assert posterior.structure.gaussian == ("x",)
+    image = LINEAR[name](pt.as_tensor(posterior.mean("scaled")["scaled"].to_numpy()))
+    gaps = flat(posterior.mean("mean")) - image.eval(mode="FAST_COMPILE").ravel()
+    assert (np.abs(gaps) <= 2e-3 * flat(posterior.std("mean")) + 1e-12).all()
 
 
 # Each takes the matrix and a positive hyperparameter.

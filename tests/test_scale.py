@@ -60,12 +60,34 @@ def second_order(z, s):
     return pytensor.scan(step, [z], [start], [s], return_updates=False)
 
 
+def damped_trend(z, s):
+    step = lambda e, level, slope, s: (level + slope, slope / (1 + s) + e / 10)  # noqa: E731
+    start = [pm.Normal("level"), pm.Normal("slope")]
+    return pytensor.scan(step, [z], start, [s], return_updates=False)[0]
+
+
+def driven_cycle(z, s):
+    def step(e, a, b, push, s):
+        return 0.8 * a + 0.5 * b, 0.8 * b - 0.5 * a + push, push / 2 + s * e
+
+    return pytensor.scan(step, [z], [pt.ones(())] * 3, [s], return_updates=False)[0]
+
+
 def in_panels(z, s):
     return (s * z.reshape((2, -1))).cumsum(axis=1).ravel() + z
 
 
 @pytest.mark.parametrize(
-    "link", [twice_summed, with_a_start, second_order, in_panels, lambda z, s: s * (z - z.mean())]
+    "link",
+    [
+        twice_summed,
+        with_a_start,
+        second_order,
+        damped_trend,
+        driven_cycle,
+        in_panels,
+        lambda z, s: s * (z - z.mean()),
+    ],
 )
 def test_changes_of_unknowns_keep_the_density(link):
     with pm.Model() as model:

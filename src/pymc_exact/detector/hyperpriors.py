@@ -1,7 +1,7 @@
 """The hyperparameters: PyMC's own transforms and priors, evaluated in batches."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -108,10 +108,18 @@ class Space:
     """All the hyperparameters, as unconstrained axes and a list of discrete states."""
 
     def __init__(
-        self, tracer: Tracer, variables: Sequence[Hyperparameter], priors: Sequence[Value]
+        self,
+        tracer: Tracer,
+        variables: Sequence[Hyperparameter],
+        priors: Sequence[Value],
+        centred: Collection[str] = (),
     ) -> None:
-        """`priors` are the terms of the log density that involve θ alone and no data."""
-        self.variables = variables
+        """`priors` are the terms of the log density that involve θ alone and no data.
+
+        A variable whose scale is unknown gets non-centred axes, unless it is named in `centred`.
+        """
+        self.variables, self._given = variables, (tracer, variables, priors)
+        self.non_centred: dict[str, slice] = {}
         self._prior = Program([al.total(term) for term in priors])
         self._parts: list[tuple[Hyperparameter, slice, Program | None]] = []
         discrete = [h for h in variables if h.support is not None]
@@ -131,7 +139,10 @@ class Space:
                 )
                 continue
             place, axis = slice(axis, axis + h.axes), axis + h.axes
-            outputs, start = _own_coordinates(tracer, h, held) or (None, np.nan)
+            own = None if h.name in centred else _own_coordinates(tracer, h, held)
+            outputs, start = own or (None, np.nan)
+            if outputs and _family(h) in _LOCATION_SCALE and ex.deps(outputs[1]):
+                self.non_centred[h.name] = place
             outputs = outputs or (h.transform and _by_transform(tracer, h))
             self._parts.append((h, place, Program(outputs) if outputs else None))
             self.logarithmic[place] = h.transform is not None and "zerosum" not in h.transform.name
@@ -139,6 +150,10 @@ class Space:
             typical[h.name] = self._natural(self._parts[-1], self.start[None], typical)[0]
         self.steps = self._prior.nodes
         self.work = self._prior.work + 20 * len(self.names)
+
+    def centring(self, names: Collection[str]) -> "Space":
+        """The same hyperparameters, with these and no others centred."""
+        return Space(*self._given, names)
 
     def _natural(
         self, step: tuple[Hyperparameter, slice, Program | None], u: Array, values: dict[str, Array]
@@ -172,6 +187,10 @@ class Space:
         return sum(self._prior(values, count), np.zeros(count))
 
 
+def _family(h: Hyperparameter) -> str:
+    return getattr(h.rv.owner.op, "_print_name", ("",))[0]
+
+
 def _own_coordinates(
     tracer: Tracer, h: Hyperparameter, held: int
 ) -> tuple[list[Value], float] | None:
@@ -181,7 +200,7 @@ def _own_coordinates(
         return coordinates.by_spread_and_angle(free), np.nan
     if h.by_shares:
         return coordinates.by_log_shares(free), -np.log(free.size)
-    family = getattr(op, "_print_name", ("",))[0]
+    family = _family(h)
     if family in _LOCATION_SCALE and isinstance(op, RandomVariable) and not h.restricted:
         location, scale = map(tracer, op.dist_params(h.rv.owner)[-2:])
         free_of_x = not (ex.deps(location) | ex.deps(scale)) & ~held

@@ -3,7 +3,7 @@
 Any other loop is unrolled, so that the ordinary rules judge each of its steps.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,6 +13,8 @@ from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.ops import ViewOp
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.replace import vectorize_graph
+from pytensor.graph.traversal import ancestors
+from scipy.sparse.csgraph import shortest_path
 
 from pymc_exact.detector import algebra as al
 from pymc_exact.detector import expr as ex
@@ -94,16 +96,31 @@ class _Loop:
 
     def solved(self) -> list[Value]:
         """With the states side by side, y[t] = Σ A[t, lag] y[t - lag] + drive[t]."""
-        states, steps = self.states, self.steps
-        paths = self._paths() if states else []
-        past = {
-            var: ex.index(path, np.s_[state.start.shape[0] + tap :])
-            for state, path in zip(states, paths, strict=True)
-            for tap, var in state.taps.items()
-        }
-        past = {var: ex.index(value, np.s_[:steps]) for var, value in past.items()}
+        paths, past = dict[int, Value](), dict[Variable, Value]()
+        for stage in self._stages():
+            states = [self.states[k] for k in stage]
+            found = replace(self, states=states, sequences=self.sequences | past)._paths()
+            for k, state, path in zip(stage, states, found, strict=True):
+                paths[k] = path
+                for tap, var in state.taps.items():
+                    first = state.start.shape[0] + tap
+                    past[var] = ex.index(path, np.s_[first : first + self.steps])
         extras = self.at_once(self.extras, past) if self.extras else []
-        return paths + [ex.broadcast(v, (steps, *v.shape[1:])) for v in extras]
+        extras = [ex.broadcast(v, (self.steps, *v.shape[1:])) for v in extras]
+        return [paths[k] for k in sorted(paths)] + extras
+
+    def _stages(self) -> list[list[int]]:
+        """The states to solve together, in order.
+
+        A state with no shock of its own stays sparse only if it follows those that drive it.
+        """
+        inputs = [set(ancestors([state.update])) for state in self.states]
+        if not any(used.isdisjoint(self.sequences) for used in inputs):
+            return [list(range(len(inputs)))] if inputs else []
+        reads = [[not used.isdisjoint(s.taps.values()) for s in self.states] for used in inputs]
+        needs = np.isfinite(shortest_path(np.array(reads, float)))
+        stages = {tuple(np.flatnonzero(together).tolist()) for together in needs & needs.T}
+        return sorted(map(list, stages), key=lambda stage: (needs[stage[0]].sum(), stage))
 
     def _paths(self) -> list[Value]:
         states, steps = self.states, self.steps

@@ -68,7 +68,7 @@ def draw(
     readers = {name: equations.reader(name) for name in names}
     theta: dict[str, Array] = {}
     if fit.integrator:
-        theta = problem.space(*placement.draw(fit.integrator, rng, count))[0]
+        theta = fit.problem.space(*placement.draw(fit.integrator, rng, count))[0]
     results: dict[Any, Array] = {}
     shortcut = None
     if names and theta:

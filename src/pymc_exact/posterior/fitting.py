@@ -1,12 +1,15 @@
 """Finding the posterior of θ, and refusing a posterior that is improper or inexact."""
 
+from contextlib import suppress
+
 import numpy as np
 
 from pymc_exact.detector import expr as ex
 from pymc_exact.errors import AccuracyError, InvalidModelError, SolveError, quoted
 from pymc_exact.gaussian.arrays import Array
 from pymc_exact.posterior.problem import Nodes, Problem
-from pymc_exact.quadrature.integrator import Integrator, default_tolerance
+from pymc_exact.quadrature import funnels
+from pymc_exact.quadrature.integrator import GRID_AXES, Integrator, default_tolerance
 from pymc_exact.quadrature.modes import find_modes
 from pymc_exact.quadrature.peaks import improper
 from pymc_exact.quadrature.search import PriorRange
@@ -30,7 +33,27 @@ class Fit:
         self.tolerance = tolerance or default_tolerance(len(problem.space.start))
         problem.allowed = min(self.tolerance, 1e-3) / 100
         self.integrator = self._integrator()
+        if names := self._pinned(self.integrator):
+            problem.centre(names)
+            with suppress(SolveError):
+                self.integrator = self._integrator()
+                self._require_tails(self.integrator)
+                return
+            problem.centre(())
+            self.integrator = self._integrator()
         self._require_tails(self.integrator)
+
+    def _pinned(self, integrator: Integrator) -> list[str]:
+        """The non-centred variables that would be quicker to integrate centred."""
+        target, peaks = integrator.target, integrator.peaks
+        if target.dimension <= GRID_AXES:
+            return []
+        places = self.problem.space.non_centred.items()
+        return [
+            name
+            for name, at in places
+            if all(funnels.is_closed(target, peak.mode, at) for peak in peaks)
+        ]
 
     @property
     def rule(self) -> Rule:

@@ -1,6 +1,6 @@
 """A model as numbers: the Gaussian block and the log density at any nodes of θ."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -75,6 +75,10 @@ class Problem:
         self.allowed = 1e-7 if self.closed_form else 1e-5
         """The rounding error that is let pass at a node that matters."""
         self._highest, self._repairing = -np.inf, False
+
+    def centre(self, names: Collection[str]) -> None:
+        """Change the coordinates of θ. See `Space`."""
+        self.space, self._highest = self.space.centring(names), -np.inf
 
     def _prior_terms(self, density: Density) -> list[ex.Value]:
         if density.role == "potential":

@@ -73,7 +73,7 @@ class Group:
 
     def over(self, rule: Rule, extra: int = 0) -> Iterator[tuple[slice, dict[str, Array], Array]]:
         """Batches of a rule's nodes: where, θ there, and the rounding error allowed."""
-        values = self.problem.space(rule.u, rule.state)[0]
+        values = self.fit.problem.space(rule.u, rule.state)[0]
         depth = rule.log_weight.max() - rule.log_weight
         allowed = self.problem.allowed * np.exp(np.minimum(depth / 2, 6))
         for at in self.problem.batches(len(rule), self.size + self.program.width + extra):
@@ -156,10 +156,15 @@ class Group:
 
     def _evaluate(self, program: Program, u: Array, state: Array) -> Array:
         """A function of θ, (elements, points). Gaussian unknowns take arbitrary values."""
-        parts, space = workers.pieces(len(u), 2**20 // program.width), self.problem.space
+        parts, space = workers.pieces(len(u), 2**20 // program.width), self.fit.problem.space
         rng, inputs = np.random.default_rng(0), [n for n in program.nodes if n.op == "input"]
-        held = {node.info: rng.standard_normal((1, *node.shape)) for node in inputs}
-        found = [program(held | space(u[at], state[at])[0], len(u[at]))[0] for at in parts]
+        held = {
+            n.info: np.broadcast_to(rng.normal(size=n.shape), (len(u), *n.shape)) for n in inputs
+        }
+        found = [
+            program({k: v[at] for k, v in held.items()} | space(u[at], state[at])[0], len(u[at]))[0]
+            for at in parts
+        ]
         return np.concatenate(found, dtype=float).reshape(len(u), -1).T
 
     @cached_property
