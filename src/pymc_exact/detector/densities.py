@@ -39,6 +39,7 @@ from pymc_exact.limits import require_room
 
 IMPROPER = (continuous.FlatRV, continuous.HalfFlatRV)
 UNNORMALISED = (*IMPROPER, multivariate.CARRV, multivariate.ICARRV)
+LKJ_UNNORMALISED = pm.__version__.startswith("6.3.")
 
 # Their densities are the same graph whether or not their parameters are constants.
 _USUAL_PRIORS = (

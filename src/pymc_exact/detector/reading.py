@@ -326,6 +326,8 @@ class Reading:
                     kind = "improper" if isinstance(op, densities.IMPROPER) else "unnormalised"
                     found[name] = f"{kind} ({densities.family(var)})"
         for held in self.hyperparameters:
+            if densities.LKJ_UNNORMALISED and densities.family(held.rv).startswith("LKJ"):
+                found[held.name] = "an LKJ, whose constant is wrong before PyMC 6.4"
             if held.restricted:
                 found[held.name] = "cut off by a transform, and not renormalised"
         return found
