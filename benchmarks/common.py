@@ -2,12 +2,12 @@
 
 import json
 import logging
-import resource
 import statistics
 import subprocess
 import sys
 import time
 import warnings
+from pathlib import Path
 
 warnings.simplefilter("ignore")
 logging.disable(logging.WARNING)
@@ -28,7 +28,8 @@ def typical(function, budget=3.0, most=21):
 
 def peak_memory():
     """The most memory that this process has held, in GB. Linux only."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    status = Path("/proc/self/status").read_text()  # getrusage would count the parent's too
+    return int(status.split("VmHWM:")[1].split()[0]) * 1024 / 1e9
 
 
 def isolated(module, function, *arguments):

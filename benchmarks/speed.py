@@ -1,6 +1,6 @@
 """The tables of docs/performance.md.
 
-python benchmarks/speed.py                    all of them, in about half an hour
+python benchmarks/speed.py                    all of them, in about 40 minutes
 python benchmarks/speed.py nutpie -k hier     one table, and only some of its rows
 """
 
@@ -218,7 +218,10 @@ def measure_large(name, size):
 
 def scale(options):
     def row(case):
-        small, full = (isolated("speed", "measure_large", case.__name__, s) for s in (0.1, 1))
+        small, full = (
+            np.median([isolated("speed", "measure_large", case.__name__, s) for _ in range(3)], 0)
+            for s in (0.1, 1)
+        )
         return (
             case.__name__,
             *(f"{seconds(t)}, {1e3 * m:,.0f} MB" for t, m in (small, full)),

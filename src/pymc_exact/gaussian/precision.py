@@ -104,7 +104,7 @@ def cross_product(matrix: Any) -> tuple[Array, Array, Array]:
     remedy = "Write the model so that each row touches few unknowns."
     require_room(8 * min(widths @ widths, float(size) ** 2) / 2, what, remedy)
     full = np.bincount(matrix.indices, minlength=size) > count / 2
-    if full.sum() < 6:
+    if full.sum() < (6 if count < 50_000 else 1):
         return _sparse_cross_product(matrix)
     # Predictors beside indexed effects: their share goes through BLAS.
     dense, sparse = np.flatnonzero(full), np.flatnonzero(~full)
