@@ -384,3 +384,13 @@ def test_a_hierarchy_of_hyperparameters_that_the_data_pin_down(family):
     assert_allclose(new.std("wider")["wider"], wider, rtol=0.01)
     draws = new.sample(random_seed=0, var_names="wider")["predictions"]["wider"]
     assert_allclose([draws.mean(), draws.std()], [mean[1], wider], atol=0.06 * wider)
+
+
+def test_a_variance_that_converges_too_slowly_is_refused():
+    with pm.Model() as model:
+        scale = pm.math.exp(pm.Cauchy("h", 0, 1))
+        pm.Deterministic("unseen", scale * pm.Normal("w"))
+        pm.Normal("y", scale * pm.Normal("z", shape=2), 1, observed=[1.0, -2.0])
+    posterior = pe.solve(model)
+    with pytest.raises(pe.AccuracyError, match="'unseen'"):
+        posterior.std("unseen")

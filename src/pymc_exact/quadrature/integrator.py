@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -28,6 +29,10 @@ DEPTHS = (15.0, 30.0, 60.0, 120.0)
 def default_tolerance(dimension: int) -> float:
     """The promised accuracy, in posterior sds and in nats."""
     return 1e-3 if dimension <= GRID_AXES else 1e-2
+
+
+class _TooDeepError(Exception):
+    """A moment rests on nodes beyond the deepest lattice."""
 
 
 @dataclass(frozen=True)
@@ -199,18 +204,19 @@ class Integrator:
             and smoothness
         ):
             families.insert(0, (self.settled[0].level.family, False))
-        for family, impatient in dict.fromkeys(families):
-            for stage, moments in self._refine(
-                family, impatient, smoothness, quantities, diverging
-            ):
-                if moments.error <= self.tolerance:
-                    return stage, moments
-                if not np.isfinite(moments.means[:, stage.rule.weight.argmax()]).all():
-                    raise InvalidModelError(
-                        f"{names} is NaN or infinite at likely values of the unknowns, so it "
-                        "has no moments. Check the data that it is computed from."
-                    )
-                best = min(best, moments.error)
+        with suppress(_TooDeepError):
+            for family, impatient in dict.fromkeys(families):
+                for stage, moments in self._refine(
+                    family, impatient, smoothness, quantities, diverging
+                ):
+                    if moments.error <= self.tolerance:
+                        return stage, moments
+                    if not np.isfinite(moments.means[:, stage.rule.weight.argmax()]).all():
+                        raise InvalidModelError(
+                            f"{names} is NaN or infinite at likely values of the unknowns, so it "
+                            "has no moments. Check the data that it is computed from."
+                        )
+                    best = min(best, moments.error)
         reached = f"only to {best:.2g} sd" if best < np.inf else "to no known accuracy"
         larger = "Pass a larger `tolerance`, narrow" if best < 1 else "Narrow"
         raise AccuracyError(
@@ -288,6 +294,8 @@ class Integrator:
             shares = np.where(square, np.where(above | below, 0, first), second)
             if not level.grows or not (shares > self.tolerance / 5).any():
                 return stage, moments, np.array([above, below, square])
+        if (shares > self.tolerance / 5)[~moments.overflowed[1]].any():
+            raise _TooDeepError  # Sobol points would only overlook such a tail
         return None
 
     @cached_property
