@@ -122,11 +122,8 @@ def family(rv: Variable) -> str:
 def _logp_graph(op: RandomVariable, precision: str) -> tuple[Variable, list[Variable], Variable]:
     """A scalar's value, its parameters, and its log density, which is slow to build."""
     value, *parameters = (pt.scalar(dtype=precision) for _ in range(1 + len(op.ndims_params)))
-    return (
-        value,
-        parameters,
-        pm.logp(op.make_node(pt.random.rng(), None, *parameters).outputs[1], value),
-    )
+    rv = op.make_node(pt.random.rng(), None, *parameters).outputs[1]
+    return value, parameters, pm.logp(rv, value)
 
 
 def pymc_logp(tracer: Tracer, rv: Variable, value: Value) -> Value:

@@ -13,7 +13,7 @@ from pytensor.graph.basic import Variable
 from pytensor.tensor.random.op import RandomVariable
 
 from pymc_exact.detector import algebra as al
-from pymc_exact.detector import coordinates, named_dims, smoothness
+from pymc_exact.detector import coordinates, densities, named_dims, smoothness
 from pymc_exact.detector import expr as ex
 from pymc_exact.detector.expr import Expr, Program, Value, symbolic
 from pymc_exact.detector.trace import Tracer
@@ -80,8 +80,7 @@ def describe(tracer: Tracer, rv: Variable, transform: Any) -> Hyperparameter:
 
 
 def _support(tracer: Tracer, rv: Variable) -> Array:
-    op = rv.owner.op
-    name = getattr(op, "_print_name", ("",))[0]
+    op, name = rv.owner.op, densities.family(rv)
     truncated = isinstance(op, TruncatedRV)
     given = [tracer(p) for p in (rv.owner.inputs if truncated else op.dist_params(rv.owner))]
     if truncated:
@@ -141,7 +140,7 @@ class Space:
             place, axis = slice(axis, axis + h.axes), axis + h.axes
             own = None if h.name in centred else _own_coordinates(tracer, h, held)
             outputs, start = own or (None, np.nan)
-            if outputs and _family(h) in _LOCATION_SCALE and ex.deps(outputs[1]):
+            if outputs and densities.family(h.rv) in _LOCATION_SCALE and ex.deps(outputs[1]):
                 self.non_centred[h.name] = place
             outputs = outputs or (h.transform and _by_transform(tracer, h))
             self._parts.append((h, place, Program(outputs) if outputs else None))
@@ -187,10 +186,6 @@ class Space:
         return sum(self._prior(values, count), np.zeros(count))
 
 
-def _family(h: Hyperparameter) -> str:
-    return getattr(h.rv.owner.op, "_print_name", ("",))[0]
-
-
 def _own_coordinates(
     tracer: Tracer, h: Hyperparameter, held: int
 ) -> tuple[list[Value], float] | None:
@@ -200,7 +195,7 @@ def _own_coordinates(
         return coordinates.by_spread_and_angle(free), np.nan
     if h.by_shares:
         return coordinates.by_log_shares(free), -np.log(free.size)
-    family = _family(h)
+    family = densities.family(h.rv)
     if family in _LOCATION_SCALE and isinstance(op, RandomVariable) and not h.restricted:
         location, scale = map(tracer, op.dist_params(h.rv.owner)[-2:])
         free_of_x = not (ex.deps(location) | ex.deps(scale)) & ~held

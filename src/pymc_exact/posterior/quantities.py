@@ -21,7 +21,7 @@ from pymc_exact.posterior.problem import Nodes, Problem
 from pymc_exact.quadrature import mixtures, placement
 from pymc_exact.quadrature.mixtures import Mixture
 from pymc_exact.quadrature.moments import Endless, Moments
-from pymc_exact.quadrature.tails import Function, Tails
+from pymc_exact.quadrature.tails import Function, Tails, of_powers
 from pymc_exact.quadrature.target import Rule
 
 _FEW = 48  # functions of θ alone that get a continuous marginal each
@@ -122,7 +122,8 @@ class Group:
 
     def _integrated(self, natural: bool) -> Moments:
         integrator = self.fit.integrator
-        diverging = self._diverging(integrator.tails if integrator and natural else None)
+        tails = integrator.tails if integrator and natural else None
+        diverging = self._diverging(tails) if tails else np.zeros((3, self.size), bool)
         evaluate = partial(self._natural, diverging) if natural else self.conditional
         if integrator is None:
             return Moments(self.fit.rule, *evaluate(self.fit.rule))
@@ -130,11 +131,10 @@ class Group:
         order = self.problem.space.smoothness(steps)
         return integrator.expect(evaluate, quoted(self.places), order, diverging)[1]
 
-    def _diverging(self, tails: Tails | None) -> Endless:
+    def _diverging(self, tails: Tails) -> Endless:
         """The moments that are infinite because a quantity grows faster than θ does."""
         found, powers = np.zeros((3, self.size), bool), list[Function]()
-        for q in self.quantities if tails else ():
-            assert tails
+        for q in self.quantities:
             at = self.places[q.name]
             if q.logarithmic:
                 every = np.broadcast_to(tails.of_exponentials(self.conditional), found.shape)
@@ -152,7 +152,7 @@ class Group:
                     endless = tails.of_overflows(powers[-1])
                     found[:, at] |= endless
                     found[:2, at] |= either_sign & endless[:2].any(axis=0)
-        return found | (tails.of_powers(self.conditional, powers) if tails and powers else False)
+        return found | of_powers(tails.outgrown(powers), self.conditional) if powers else found
 
     def _evaluate(self, program: Program, u: Array, state: Array) -> Array:
         """A function of θ, (elements, points). Gaussian unknowns take arbitrary values."""

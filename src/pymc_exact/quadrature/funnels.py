@@ -10,7 +10,7 @@ from pymc_exact.quadrature.search import Mode
 from pymc_exact.quadrature.target import Target
 
 _NEGLIGIBLE = 12.0  # nats
-_WIDENINGS = np.array([0, 0.25, 0.5, 1, 2, 4])
+_WIDENINGS = np.array([0.25, 0.5, 1, 2, 4])
 
 
 def is_closed(target: Target, mode: Mode, children: slice) -> bool:

@@ -16,7 +16,7 @@ from pymc_exact.quadrature.peaks import Peak, improper
 from pymc_exact.quadrature.ridges import Ridge
 from pymc_exact.quadrature.search import Mode, PriorRange
 from pymc_exact.quadrature.sobol import Cloud
-from pymc_exact.quadrature.tails import ALL_EXIST, Quantities, Tails
+from pymc_exact.quadrature.tails import ALL_EXIST, Quantities, Tails, of_powers
 from pymc_exact.quadrature.target import REPLICATES, Rule, Target
 
 GRID_AXES = 3
@@ -195,8 +195,29 @@ class Integrator:
         `diverging` has the moments that are already known not to exist.
         """
         smoothness = min(smoothness, 1 + self.target.smooth)
-        diverging = diverging | (self.tails.of_powers(quantities) if self.tails else False)
+        diverging = diverging | (of_powers(self.tails.heavy, quantities) if self.tails else False)
         best = np.inf
+        for stage, moments in self._estimates(smoothness, quantities, diverging):
+            if moments.error <= self.tolerance:
+                return stage, moments
+            if not np.isfinite(moments.means[:, stage.rule.weight.argmax()]).all():
+                raise InvalidModelError(
+                    f"{names} is NaN or infinite at likely values of the unknowns, so it "
+                    "has no moments. Check the data that it is computed from."
+                )
+            best = min(best, moments.error)
+        reached = f"only to {best:.2g} sd" if best < np.inf else "to no known accuracy"
+        larger = "Pass a larger `tolerance`, narrow" if best < 1 else "Narrow"
+        raise AccuracyError(
+            f"The moments of {names} could be integrated over {quoted(self.target.names)} "
+            f"{reached}, and the tolerance is {self.tolerance:g}. {larger} their priors, "
+            "fix some with pm.do, or use pm.sample."
+        )
+
+    def _estimates(
+        self, smoothness: int, quantities: Quantities, diverging: Endless
+    ) -> Iterator[tuple[Stage, Moments]]:
+        """Those of each family in turn, unless a tail proves too deep for any."""
         families = list(self._families(smoothness))
         if (
             "settled" in vars(self)
@@ -206,24 +227,7 @@ class Integrator:
             families.insert(0, (self.settled[0].level.family, False))
         with suppress(_TooDeepError):
             for family, impatient in dict.fromkeys(families):
-                for stage, moments in self._refine(
-                    family, impatient, smoothness, quantities, diverging
-                ):
-                    if moments.error <= self.tolerance:
-                        return stage, moments
-                    if not np.isfinite(moments.means[:, stage.rule.weight.argmax()]).all():
-                        raise InvalidModelError(
-                            f"{names} is NaN or infinite at likely values of the unknowns, so it "
-                            "has no moments. Check the data that it is computed from."
-                        )
-                    best = min(best, moments.error)
-        reached = f"only to {best:.2g} sd" if best < np.inf else "to no known accuracy"
-        larger = "Pass a larger `tolerance`, narrow" if best < 1 else "Narrow"
-        raise AccuracyError(
-            f"The moments of {names} could be integrated over {quoted(self.target.names)} "
-            f"{reached}, and the tolerance is {self.tolerance:g}. {larger} their priors, "
-            "fix some with pm.do, or use pm.sample."
-        )
+                yield from self._refine(family, impatient, smoothness, quantities, diverging)
 
     def _refine(
         self,

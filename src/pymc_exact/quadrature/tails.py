@@ -45,8 +45,8 @@ class Tails:
         """The sides where the prior falls faster than any power."""
         self.slope = np.where(self.light, -np.inf, near)
         self.grows = self._growth(target.natural) > 0.75
-        self._probed = (self.slope > -0.02) | (self.grows & (self.slope > -2.5))
-        self.heavy = self._pairs(self._probed, -4 * 4.5)[1]
+        heavy = (self.slope > -0.02) | (self.grows & (self.slope > -2.5))
+        self.heavy = self._pairs(heavy, -4 * 4.5)[1]
 
     def _growth(self, function: Function) -> Array:
         """On each side, the highest power with which a function grows."""
@@ -86,24 +86,11 @@ class Tails:
     def _unbounded(self) -> tuple[Array, Rule]:
         return self._pairs(self.grows, -np.inf)
 
-    def of_powers(self, quantities: Quantities, functions: Sequence[Function] = ()) -> Endless:
-        """For quantities that grow no faster than a power.
-
-        With `functions`, look where these outgrow the prior, and not where θ itself does.
-        """
-        far = self.heavy
-        if functions:
-            growth = np.max([self._growth(function) for function in functions], axis=0)
-            outgrown = (growth > 0.01) & (2 * growth + self.slope > -0.5)
-            far = self._pairs(outgrown, -8 * float(growth.max()) - 2)[1]
-        if not len(far):
-            return ALL_EXIST
-        means, variances = quantities(far)
-        # A mean that crosses zero between two nodes is not growing.
-        steady = np.repeat(np.sign(means[:, ::2]) == np.sign(means[:, 1::2]), 2, axis=1)
-        means = np.where(steady, means, 0)
-        sizes = [np.maximum(sign * means, 0) + np.sqrt(variances) for sign in (1, -1)]
-        return np.array([_outgrows(far, np.log(s)) for s in (*sizes, means**2 + variances)])
+    def outgrown(self, functions: Sequence[Function]) -> Rule:
+        """Like `heavy`, on the sides where some functions of θ may outgrow the prior."""
+        growth = np.max([self._growth(function) for function in functions], axis=0)
+        sides = (growth > 0.01) & (2 * growth + self.slope > -0.5)
+        return self._pairs(sides, -8 * float(growth.max()) - 2)[1]
 
     def of_exponentials(self, exponents: Quantities) -> Endless:
         """For the exponentials of quantities that are Gaussian given θ."""
@@ -132,6 +119,18 @@ class Tails:
             up = rungs[:, 2] > 0
             found = found | [(logs > fall) & up, (logs > fall) & ~up, 2 * logs > fall]
         return found
+
+
+def of_powers(far: Rule, quantities: Quantities) -> Endless:
+    """What some distant pairs show of quantities that grow no faster than a power."""
+    if not len(far):
+        return ALL_EXIST
+    means, variances = quantities(far)
+    # A mean that crosses zero between two nodes is not growing.
+    steady = np.repeat(np.sign(means[:, ::2]) == np.sign(means[:, 1::2]), 2, axis=1)
+    means = np.where(steady, means, 0)
+    sizes = [np.maximum(sign * means, 0) + np.sqrt(variances) for sign in (1, -1)]
+    return np.array([_outgrows(far, np.log(s)) for s in (*sizes, means**2 + variances)])
 
 
 def _outgrows(far: Rule, logs: Array) -> Array:
