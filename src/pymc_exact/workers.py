@@ -80,7 +80,7 @@ def pieces(count: int, step: int) -> list[slice]:
 
 def cores() -> int:
     """How many threads can run at once."""
-    return os.cpu_count() or 1
+    return os.process_cpu_count() or 1
 
 
 def run[T, R](function: Callable[[T], R], items: Sequence[T], threads: int = 8) -> list[R]:

@@ -34,7 +34,7 @@ class Affine:
         self.may_substitute = False
         self.jacobians: list[tuple[Array, Array]] = []
 
-    def fork(self) -> "Affine":
+    def fork(self) -> Affine:
         """A copy for a query, which leaves this one and its table unchanged."""
         other = Affine(self.table.copy(), self.bases, self.gaussian)
         other.known = dict(self.known)

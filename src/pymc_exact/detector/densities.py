@@ -39,7 +39,6 @@ from pymc_exact.limits import require_room
 
 IMPROPER = (continuous.FlatRV, continuous.HalfFlatRV)
 UNNORMALISED = (*IMPROPER, multivariate.CARRV, multivariate.ICARRV)
-LKJ_UNNORMALISED = pm.__version__.startswith("6.3.")
 
 # Their densities are the same graph whether or not their parameters are constants.
 _USUAL_PRIORS = (
@@ -181,8 +180,7 @@ def _covariance_factor(tracer: Tracer, covariance: Variable) -> Value:
     op = product.owner.op if product.owner else None
     if isinstance(getattr(op, "core_op", op), Dot):
         root, other = product.owner.inputs
-        assumed = root.owner and root.owner.op == _ASSUMED_LOWER
-        marked = assumed or getattr(root.tag, "lower_triangular", False)  # before PyMC 6.5.2
+        marked = root.owner and root.owner.op == _ASSUMED_LOWER
         mirrored = other.owner and getattr(other.owner.op, "is_matrix_transpose", False)
         folded = all(isinstance(v, Constant) for v in graph_inputs([root]))
         if marked and mirrored and other.owner.inputs[0] is root and not folded:

@@ -37,7 +37,7 @@ class Share:
         self.coefficients, self.counts = ids[total != 0], total[total != 0]
 
     @classmethod
-    def joined(cls, shares: Iterable["Share"]) -> "Share":
+    def joined(cls, shares: Iterable[Share]) -> Share:
         whole = cls()
         for share in shares:
             whole.rows += share.rows
@@ -46,7 +46,7 @@ class Share:
                 whole.add_terms(share.coefficients, share.counts)
         return whole
 
-    def moved(self, coefficients: Array, indices: Array | None) -> "Share":
+    def moved(self, coefficients: Array, indices: Array | None) -> Share:
         """The same share, given the new place of each coefficient and each index."""
         rows = [
             Rows(
@@ -59,7 +59,7 @@ class Share:
         ]
         return Share(rows, coefficients[self.coefficients], self.counts, self.constant)
 
-    def compressed(self) -> "Share":
+    def compressed(self) -> Share:
         """With a number of rows that does not depend on how many went in."""
         rows = [rows for rows in self.rows if len(rows) and len(rows.index)]
         return replace(self, rows=[row_tools.stack(rows).compressed()] if rows else [])

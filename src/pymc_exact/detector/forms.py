@@ -41,16 +41,16 @@ class Form:
     blocks: tuple[Block, ...]
 
     @classmethod
-    def constant(cls, value: Array) -> "Form":
+    def constant(cls, value: Array) -> Form:
         atoms = np.zeros((1,) * (value.ndim + 1), np.int64)
         return cls(value.shape, ((atoms, np.asarray(value, float)[..., None]),))
 
     @classmethod
-    def of_atoms(cls, atoms: Array) -> "Form":
+    def of_atoms(cls, atoms: Array) -> Form:
         return cls(atoms.shape, ((atoms[..., None], np.ones((1,) * (atoms.ndim + 1))),))
 
     @classmethod
-    def of_matrix(cls, matrix: scipy.sparse.csr_array, atoms: Array) -> "Form":
+    def of_matrix(cls, matrix: scipy.sparse.csr_array, atoms: Array) -> Form:
         counts = np.diff(matrix.indptr)
         filled = np.arange(max(1, counts.max(initial=0)))
         _room(2.0 * len(counts) * len(filled))
@@ -68,7 +68,7 @@ class Form:
         """The number of terms in each element."""
         return sum(atoms.shape[-1] for atoms, _ in self.blocks)
 
-    def _each(self, shape: Sequence[int], change: Callable[[Array], Array]) -> "Form":
+    def _each(self, shape: Sequence[int], change: Callable[[Array], Array]) -> Form:
         return Form(tuple(shape), tuple((change(a), change(v)) for a, v in self.blocks))
 
     def _full(self, array: Array) -> Array:
@@ -76,15 +76,15 @@ class Form:
             return array
         return np.broadcast_to(array, (*self.shape, array.shape[-1]))
 
-    def broadcast(self, shape: Shape) -> "Form":
+    def broadcast(self, shape: Shape) -> Form:
         extra = (None,) * (len(shape) - len(self.shape))
         return self._each(shape, lambda a: a[extra]) if extra else Form(shape, self.blocks)
 
-    def transpose(self, axes: Sequence[int]) -> "Form":
+    def transpose(self, axes: Sequence[int]) -> Form:
         shape = [self.shape[axis] for axis in axes]
         return self._each(shape, lambda a: a.transpose(*axes, -1))
 
-    def reshape(self, shape: Shape) -> "Form":
+    def reshape(self, shape: Shape) -> Form:
         if shape == self.shape:
             return self
         long = [axis for axis, n in enumerate(self.shape) if n != 1]
@@ -102,10 +102,10 @@ class Form:
 
         return self._each(shape, change)
 
-    def flat(self) -> "Form":
+    def flat(self) -> Form:
         return self.reshape((self.size,))
 
-    def take(self, positions: Array) -> "Form":
+    def take(self, positions: Array) -> Form:
         """Elements by flat position."""
 
         def change(array: Array) -> Array:
@@ -116,7 +116,7 @@ class Form:
 
         return self.flat()._each(positions.shape, change)
 
-    def __add__(self, other: "Form") -> "Form":
+    def __add__(self, other: Form) -> Form:
         shape = self.shape
         if shape != other.shape:
             shape = np.broadcast_shapes(shape, other.shape)
@@ -126,10 +126,10 @@ class Form:
             return result.merged()
         return result
 
-    def __neg__(self) -> "Form":
+    def __neg__(self) -> Form:
         return Form(self.shape, tuple((a, -v) for a, v in self.blocks))
 
-    def scaled(self, factor: Array, how: Callable[..., Array] = np.multiply) -> "Form":
+    def scaled(self, factor: Array, how: Callable[..., Array] = np.multiply) -> Form:
         """Combine each term's value with a constant, by multiplying or otherwise."""
         shape = np.broadcast_shapes(self.shape, factor.shape)
         factor = factor.reshape(*[1] * (len(shape) - factor.ndim), *factor.shape, 1)
@@ -148,7 +148,7 @@ class Form:
         atoms, values = zip(*flat.blocks, strict=True)
         return _side_by_side(atoms, flat.size), _side_by_side(values, flat.size)
 
-    def merged(self) -> "Form":
+    def merged(self) -> Form:
         """The same form, with repeated atoms combined."""
         flat = self.flat()
         blocks = []
@@ -160,7 +160,7 @@ class Form:
             blocks.extend(Form.of_matrix(matrix, atoms).blocks)
         return Form(flat.shape, tuple(blocks)).reshape(self.shape)
 
-    def sum(self, axis: int) -> "Form":
+    def sum(self, axis: int) -> Form:
         length, shape = self.shape[axis], self.shape[:axis] + self.shape[axis + 1 :]
         if not length:
             return Form.constant(np.zeros(shape))
@@ -175,7 +175,7 @@ class Form:
         result = Form(shape, tuple(blocks))
         return result.merged() if self.width > 1 and result.width > 16 else result
 
-    def premultiplied(self, matrix: Array) -> "Form":
+    def premultiplied(self, matrix: Array) -> Form:
         """`matrix @ self`, for stacks with the same number of axes."""
         stack = np.broadcast_shapes(matrix.shape[:-2], self.shape[:-2])
         shape = (*stack, matrix.shape[-2], self.shape[-1])
@@ -253,7 +253,7 @@ class Form:
     def linear(self) -> Linear:
         return linear(*(self.dense() if self.is_dense() else self.sparse()))
 
-    def slices(self, step: int) -> Iterator["Form"]:
+    def slices(self, step: int) -> Iterator[Form]:
         """The flattened form, a few elements at a time."""
         flat = self.flat()
         for at in range(0, flat.size, step):

@@ -150,7 +150,7 @@ class Space:
         self.steps = self._prior.nodes
         self.work = self._prior.work + 20 * len(self.names)
 
-    def centring(self, names: Collection[str]) -> "Space":
+    def centring(self, names: Collection[str]) -> Space:
         """The same hyperparameters, with these and no others centred."""
         return Space(*self._given, names)
 

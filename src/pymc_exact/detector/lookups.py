@@ -25,7 +25,7 @@ class Lookups:
 
     def adopt(
         self,
-        inner: "Lookups",
+        inner: Lookups,
         node: Apply,
         outer: dict[Variable, Variable],
         outputs: Sequence[Variable],

@@ -48,7 +48,7 @@ class _State:
 
 @dataclass(frozen=True)
 class _Loop:
-    tracer: "Tracer"
+    tracer: Tracer
     steps: int
     sequences: dict[Variable, Value]
     fixed: dict[Variable, Value]
@@ -174,7 +174,7 @@ def _row(sequence: Value, step: int) -> Value:
     return ex.gather([sequence], positions)
 
 
-def translate(tracer: "Tracer", node: Apply, args: list[Value]) -> list[Value]:
+def translate(tracer: Tracer, node: Apply, args: list[Value]) -> list[Value]:
     """The outputs of a Scan node."""
     op, info = node.op, node.op.info
     if info.as_while or info.n_mit_mot or info.n_untraced_sit_sot or symbolic(args[0]):

@@ -103,7 +103,7 @@ class Reading:
         for obstacle in self.obstacles:
             raise obstacle.error(str(obstacle))
 
-    def read_like(self, other: "Reading", variables: Sequence[tuple[Variable, str]]) -> None:
+    def read_like(self, other: Reading, variables: Sequence[tuple[Variable, str]]) -> None:
         """Read only some densities, with the split of a reading of the same model."""
         self.require_shapes()
         self.densities = []
@@ -326,8 +326,6 @@ class Reading:
                     kind = "improper" if isinstance(op, densities.IMPROPER) else "unnormalised"
                     found[name] = f"{kind} ({densities.family(var)})"
         for held in self.hyperparameters:
-            if densities.LKJ_UNNORMALISED and densities.family(held.rv).startswith("LKJ"):
-                found[held.name] = "an LKJ, whose constant is wrong before PyMC 6.4"
             if held.restricted:
                 found[held.name] = "cut off by a transform, and not renormalised"
         return found

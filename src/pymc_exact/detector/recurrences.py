@@ -23,7 +23,7 @@ _MOST_SCALES = 32
 _UNEVEN = 1e7  # a z with so much less weight than another cannot be recovered from the y's
 
 
-def substitute(affine: "Affine", band: Value, drive: Form) -> Form | None:
+def substitute(affine: Affine, band: Value, drive: Form) -> Form | None:
     """The form of y, having rewritten all known forms; None if z cannot be found."""
     size, reach = band.shape
     if all(atoms.size < size - _FIXED_START for atoms, _ in drive.blocks):
@@ -71,7 +71,7 @@ def substitute(affine: "Affine", band: Value, drive: Form) -> Form | None:
     return path
 
 
-def _never_zero(affine: "Affine", coefficient: int) -> bool:
+def _never_zero(affine: Affine, coefficient: int) -> bool:
     """Whether a coefficient vanishes with probability zero: no step or switch makes it."""
     kind, left, right = affine.table.recipe(coefficient)
     if kind != "source":
@@ -84,7 +84,7 @@ def _never_zero(affine: "Affine", coefficient: int) -> bool:
     )
 
 
-def _rewritten(affine: "Affine", form: Form, row_of: Array, recipe: Form) -> Form:
+def _rewritten(affine: Affine, form: Form, row_of: Array, recipe: Form) -> Form:
     blocks: list[forms.Block] = []
     for atoms, values in form.blocks:
         rows = row_of.take(atoms & INDEX, mode="clip")

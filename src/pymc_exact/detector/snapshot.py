@@ -71,7 +71,7 @@ class Snapshot:
 
     def with_data(
         self, data: Mapping[str, Any], coords: Mapping[str, Any] | None = None, borrow: bool = False
-    ) -> "Snapshot":
+    ) -> Snapshot:
         """The snapshot that `pm.set_data` would lead to. Data are copied unless borrowed."""
         other = copy.copy(self)
         other.shared, other.coords = dict(self.shared), dict(self.coords)
@@ -110,7 +110,7 @@ class Snapshot:
                     other.shared[var] = values.take(places[: None if known else 0], axis)
         return other
 
-    def relabelled(self, other: "Snapshot") -> tuple[set[str], set[str]]:
+    def relabelled(self, other: Snapshot) -> tuple[set[str], set[str]]:
         """The unknowns' dims that gain labels at the end there, and that change otherwise."""
         appended, reordered = set[str](), set[str]()
         for dim in {dim for rv in self.free for dim in self.dims_of(rv.name) if dim}:

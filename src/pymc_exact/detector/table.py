@@ -41,7 +41,7 @@ class Table:
         self._derived: dict[tuple[str, int, int], int] = {}
         self._program: Program | None = None
 
-    def copy(self) -> "Table":
+    def copy(self) -> Table:
         """A table that can grow without slowing this one."""
         other = Table()
         other.size, other._blocks = self.size, list(self._blocks)
@@ -92,7 +92,7 @@ class Table:
             return block.kind, block.operands[0], offset
         return block.kind, int(block.operands[0][offset]), int(block.operands[1][offset])
 
-    def adopt(self, other: "Table") -> Array:
+    def adopt(self, other: Table) -> Array:
         """Add all of another table's coefficients; return the place of each here."""
         places = np.zeros(other.size, np.int64)
         for block in other._blocks:

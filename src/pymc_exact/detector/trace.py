@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import pytensor
 import pytensor.tensor as pt
 import scipy.sparse
 from pymc.data import MinibatchOp
@@ -14,6 +13,7 @@ from pymc.variational.minibatch_rv import MinibatchRandomVariable
 from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.ops import DeepCopyOp, TypeCastingOp
 from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.conditional.op import IfElse
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.printing import Print
 from pytensor.raise_op import CheckAndRaise
@@ -28,9 +28,6 @@ from pymc_exact.detector import loops, named_dims, sparse_rules  # noqa: F401  (
 from pymc_exact.detector.expr import Shape, Value, symbolic
 from pymc_exact.detector.matrix_rules import BATCHED
 from pymc_exact.detector.rules import RULES, black_box
-
-# The class has no one module in all the versions of PyTensor that PyMC 6 allows.
-IfElse = type(pytensor.ifelse(pt.bscalar(), pt.scalar(), pt.scalar()).owner.op)
 
 STRAY = 1
 """The bit of `deps` that marks randomness which is not a variable of the model."""

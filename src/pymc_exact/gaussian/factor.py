@@ -101,7 +101,7 @@ class Factor(Conditional):
         self.rotated = np.zeros(len(corner), bool)
 
     @classmethod
-    def from_qr(cls, pattern: Pattern, values: Array, gross: Array) -> "Factor":
+    def from_qr(cls, pattern: Pattern, values: Array, gross: Array) -> Factor:
         """Wrap the R factors of the rows themselves, which lose half as many digits."""
         self = cls.__new__(cls)
         self.pattern, self.values, self.gross, self.squares_at = pattern, values, gross, None
@@ -110,7 +110,7 @@ class Factor(Conditional):
         self.rotated = np.ones(values.shape[1], bool)
         return self
 
-    def replace(self, nodes: Array, other: "Factor") -> None:
+    def replace(self, nodes: Array, other: Factor) -> None:
         """Take some nodes' factors from another batch."""
         self.values[:, nodes], self.lower[nodes] = other.values, other.lower
         self.squares[nodes], self.rotated[nodes] = other.squares, other.rotated

@@ -30,7 +30,7 @@ class Pattern:
     """Where each panel of wide sparse columns starts, and then where the tail does."""
 
     @classmethod
-    def dense(cls, size: int) -> "Pattern":
+    def dense(cls, size: int) -> Pattern:
         """No sparse columns, and the natural order."""
         require_room(3.0 * size**2, f"A dense factor of {size:,} unknowns", _REMEDY)
         order = np.arange(1, size + 1)
@@ -38,7 +38,7 @@ class Pattern:
         return cls(order, np.zeros(1, np.int64), np.zeros(0, np.int32), np.zeros(1, np.int64))
 
     @classmethod
-    def covering(cls, size: int, i: Array, j: Array) -> "Pattern":
+    def covering(cls, size: int, i: Array, j: Array) -> Pattern:
         """A pattern with little fill that holds the symmetric entries (i, j)."""
         if size <= _ALWAYS_DENSE:
             return cls.dense(size)

@@ -29,7 +29,7 @@ class Pencil:
     """The constant's column of Q in that basis, for each product."""
 
     @classmethod
-    def around(cls, precision: Precision, table: Array) -> "Pencil | None":
+    def around(cls, precision: Precision, table: Array) -> Pencil | None:
         pattern, size = precision.pattern, precision.pattern.tail
         entries = precision.map.tocoo()
         column, row = np.divmod(entries.row, size)

@@ -56,7 +56,7 @@ class Linear:
             atoms *= table[self.coefficient]
         return self.matrix @ atoms
 
-    def take(self, rows: Any) -> "Linear":
+    def take(self, rows: Any) -> Linear:
         """Some of the rows."""
         return Linear(self.matrix[rows], self.coefficient, self.index)
 
@@ -95,7 +95,7 @@ class Rows(Linear):
 
     weight: Array
 
-    def compressed(self, keep_sparse: bool = True) -> "Rows":
+    def compressed(self, keep_sparse: bool = True) -> Rows:
         """Rows with the same sum of squares, at most one per atom and weight."""
         weights, group = arrays.distinct(self.weight)
         atoms = len(self.index)
@@ -123,7 +123,7 @@ class Rows(Linear):
         parts = matrix.data, column, matrix.indptr
         return scipy.sparse.csr_array(parts, (len(self), len(atom))), weight, atom
 
-    def _rotated(self, weights: Array, group: Array) -> "Rows":
+    def _rotated(self, weights: Array, group: Array) -> Rows:
         if len(weights) * 2 > len(self):
             return self
         matrix, weight, atom = self.by_weight()

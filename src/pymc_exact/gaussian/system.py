@@ -89,7 +89,7 @@ class System:
                 return Iterative(self.parts, self.precision, table, factor, condition)
         return None
 
-    def holding(self, i: Array, j: Array) -> "System":
+    def holding(self, i: Array, j: Array) -> System:
         """A system whose conditionals can give the covariances (i, j)."""
         if (self.pattern.locate(i, j) >= 0).all():
             return self

@@ -44,7 +44,7 @@ class Holdouts(ABC):
         """Log densities (units, nodes): left out, and under the full posterior."""
 
     @abstractmethod
-    def only(self, units: Array) -> "Holdouts":
+    def only(self, units: Array) -> Holdouts:
         """Some of the units."""
 
 

@@ -40,7 +40,7 @@ class Posterior(Distribution):
         self._snapshot, self._streamed, self._error = reading.snapshot, streamed, fit.rounding
         super().__init__(fit, fit.problem, reading.snapshot)
 
-    def _settle(self) -> "Posterior":
+    def _settle(self) -> Posterior:
         """Integrate the free variables, so that any refusal comes now.
 
         The Gaussian block goes apart: its nodes are dearer, and it often needs fewer.
@@ -232,7 +232,7 @@ class Posterior(Distribution):
 
     def update(
         self, data: Mapping[str, Any], *, coords: Mapping[str, Any] | None = None
-    ) -> "Posterior":
+    ) -> Posterior:
         """A new posterior, given further rows for the model's `pm.Data` containers."""
         with workers.job("Updating"):
             problem, streamed = updating.update(self._fit, data, coords)

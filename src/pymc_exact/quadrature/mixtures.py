@@ -27,7 +27,7 @@ class Mixture:
     def __len__(self) -> int:
         return len(self.means)
 
-    def __getitem__(self, rows: Array | slice) -> "Mixture":
+    def __getitem__(self, rows: Array | slice) -> Mixture:
         return Mixture(self.weight, self.means[rows], self.sds[rows])
 
     @cached_property
@@ -128,7 +128,7 @@ class Mixture:
         slope = (ends[:, inner + 1, rows] - ends[:, inner - 1, rows]) / 2
         return ends[:, best, rows] + shift * slope
 
-    def smoothed(self) -> "Mixture":
+    def smoothed(self) -> Mixture:
         """Closely packed points, each blurred by the local scale, to give a density."""
         scores = np.linspace(-3, 3, 13)
         points = Mixture(self.weight, self.means, np.zeros((len(self), 1)))

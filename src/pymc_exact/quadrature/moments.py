@@ -51,7 +51,7 @@ class Moments:
         """The sd, or for a quantity that is nearly constant, its rounding level."""
         return np.maximum(self.sd, 1e6 * EPS * np.abs(self.mean) + 1e-300)
 
-    def gaps(self, other: "Moments") -> Gaps:
+    def gaps(self, other: Moments) -> Gaps:
         """How far the means and sds, in sds, and the log integral are from another's."""
         total = abs(self.rule.log_total - other.rule.log_total)
         return (

@@ -62,7 +62,7 @@ class Warp:
         return u, volume.sum(axis=1) + np.linalg.slogdet(self.root)[1]
 
     @classmethod
-    def from_profiles(cls, peak: Peak) -> "Warp":
+    def from_profiles(cls, peak: Peak) -> Warp:
         """Exact when the whitened axes are independent."""
         size = peak.target.dimension
         reach = peak.reach(np.linspace(0, 5.6, 15))
@@ -79,7 +79,7 @@ class Warp:
         return cls(peak.mode.centre, peak.mode.root, np.array(curves), np.zeros((size, size)))
 
     @classmethod
-    def from_points(cls, u: Array, weight: Array, logarithmic: Array) -> "Warp":
+    def from_points(cls, u: Array, weight: Array, logarithmic: Array) -> Warp:
         """Fitted to weighted points, one axis after another."""
         size, effective = u.shape[1], 1 / (weight @ weight)
         # The axes that best predict the spread of others go first.
@@ -151,7 +151,7 @@ class Blend:
         return parts + (constant + np.log(self.shares) - np.linalg.slogdet(self.roots)[1])[:, None]
 
     @classmethod
-    def fit(cls, z: Array, weight: Array, rng: np.random.Generator) -> "Blend":
+    def fit(cls, z: Array, weight: Array, rng: np.random.Generator) -> Blend:
         """By weighted EM, with one wide component added to bound the weights."""
         # Thin out the light points, without bias, so that a fit stays quick.
         chance = np.minimum(1, weight * 12_000)

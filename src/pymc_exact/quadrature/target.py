@@ -76,7 +76,7 @@ class Rule:
         log_weights: Array,
         depth: float,
         replicate: Array | None = None,
-    ) -> "Rule":
+    ) -> Rule:
         """From (points, states) weights, of which those within `depth` nats count."""
         below = log_weights.max(initial=-np.inf) - log_weights
         point, state = np.nonzero(below < 2 * depth)
@@ -86,7 +86,7 @@ class Rule:
         return cls(u[point], state, log_weights[point, state], rim, copies)
 
     @classmethod
-    def joined(cls, rules: Sequence["Rule"]) -> "Rule":
+    def joined(cls, rules: Sequence[Rule]) -> Rule:
         if len(rules) == 1:
             return rules[0]
         parts = zip(*(vars(rule).values() for rule in rules), strict=False)
