@@ -116,7 +116,7 @@ def build(name, observed, known):
 @pytest.mark.parametrize("observed", [False, True])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_known_parameters(name, observed):
-    assert_closed_form(build(name, observed, True), evidence=observed or "CAR" not in name)
+    assert_closed_form(build(name, observed, True), evidence="CAR" not in name)
 
 
 @pytest.mark.parametrize("observed", [False, True])
@@ -253,10 +253,6 @@ def test_prior_alone_integrates_to_one_and_has_pymcs_moments(name):
     with pm.Model() as model:
         variable = PRIORS[name]()
     posterior = pe.solve(model)
-    if name.startswith("LKJ") and pm.__version__.startswith("6.3."):
-        with pytest.raises(pe.InvalidModelError, match="LKJ"):
-            posterior.log_evidence()
-        return  # there, PyMC's draws do not follow its density either
     assert abs(posterior.log_evidence()) < 1e-3
     draws = pm.draw(variable, 1000, random_seed=0, mode="FAST_COMPILE")
     error = 5 * draws.std(axis=0) / np.sqrt(1000) + 1e-12

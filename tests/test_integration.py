@@ -325,8 +325,8 @@ def test_a_lognormal_prior_has_every_moment():
         pm.Deterministic("cube", pm.LogNormal("s", 0, 3) ** 3)
     posterior = pe.solve(model)
     assert_allclose(posterior.std()["s"], stats.lognorm(3).std(), rtol=1e-3)
-    with pytest.raises(pe.AccuracyError, match="'cube'"):  # it rests on mass 18 sds out
-        posterior.std("cube")
+    # This rests on mass 18 sds out.
+    assert_allclose(posterior.std("cube")["cube"], stats.lognorm(9).std(), rtol=1e-3)
 
 
 def test_a_lognormal_prediction_with_a_mean_and_no_sd():

@@ -29,14 +29,9 @@ def wide(**options):
     return pm.Normal("w", shape=40, **options)
 
 
-def custom_logp():
-    def logp(value, mu):
-        return -((value - mu) ** 2) / 2
-
-    def dist(mu, size):
-        return pm.Normal.dist(mu, size=size)
-
-    pm.CustomDist("y", wide(), dist=dist, logp=logp, observed=WIDE)
+def tied(link, **options):
+    """Forty unknowns, each of which enters every reading."""
+    return read(noise(40, 40) @ link(wide(**options)), y=WIDE)
 
 
 def log_uniform_scale(rows):
@@ -136,25 +131,28 @@ CASES = {
     "mass at zero": (lambda: log_uniform_scale(8), Invalid, "improper.*'tau'"),
     "distant mass at zero": (lambda: log_uniform_scale(300), Invalid, "improper.*'tau'"),
     "nonlinear": (
-        lambda: read(pt.exp(wide()), y=WIDE),
+        lambda: tied(pt.exp),
         Unsupported,
         "'w'.*exp in the mean of 'y'.*pm.sample",
     ),
     "unknown Op": (lambda: read(Identity()(wide()), y=WIDE), Unsupported, "'w'.*Identity"),
     "transform": (
-        lambda: wide(transform=pm.distributions.transforms.log),
+        lambda: tied(lambda w: w, transform=pm.distributions.transforms.log),
         Unsupported,
         "'w'.*log transform",
     ),
-    "custom logp": (custom_logp, Unsupported, "'y'.*not Gaussian"),
     "Poisson": (
-        lambda: pm.Poisson("y", pt.exp(pm.Normal("b", shape=3)), observed=[1, 2, 3]),
+        lambda: pm.Poisson("y", pt.exp(wide().cumsum()), observed=np.arange(40)),
         Unsupported,
-        "'y'.*Poisson",
+        "Poisson likelihood of 'y'",
     ),
     "minibatch": (minibatch, Unsupported, "'y'.*Minibatch"),
     "endless support": (lambda: read(pm.Poisson("k", 3)), Unsupported, "'k'.*finite"),
-    "too many states": (lambda: pm.Bernoulli("k", 0.5, shape=30), Unsupported, "'k'.*too many"),
+    "too many states": (
+        lambda: read(noise(5, 30) @ pm.Bernoulli("k", 0.5, shape=30)),
+        Unsupported,
+        "'k'.*too many",
+    ),
 }
 
 
@@ -170,7 +168,7 @@ def test_refusal(name):
 
 def test_detect_reports_and_does_not_raise():
     with pm.Model():
-        read(pt.exp(wide()) + pm.Normal("a"), y=WIDE)
+        read(noise(40, 40) @ pt.exp(wide()) + pm.Normal("a"), y=WIDE)
         structure = pe.detect()
     assert structure.method is None
     assert structure.gaussian == ("a",)

@@ -12,7 +12,7 @@ from oracles import example, flat, noise
 from scipy import stats
 
 import pymc_exact as pe
-from pymc_exact import workers
+from pymc_exact.utils import parallel
 
 
 @pytest.fixture(scope="module")
@@ -99,7 +99,7 @@ def test_repeatable_whatever_the_thread_count(monkeypatch):
             "y", level[rng.integers(1500, size=6000)], pm.HalfNormal("s"), observed=noise(6000)
         )
     first = pe.sample(100, model=model, random_seed=3)["posterior"]
-    monkeypatch.setattr(workers, "cores", lambda: 1)
+    monkeypatch.setattr(parallel, "cores", lambda: 1)
     again = pe.solve(model).sample(100, random_seed=3)["posterior"]
     assert first.dataset.equals(again.dataset)
     assert not first.dataset.equals(pe.sample(100, model=model, random_seed=4)["posterior"].dataset)
@@ -119,8 +119,6 @@ def test_arguments_are_checked(model):
         pe.sample(model=model, tuning=5)
     with pytest.raises(KeyError, match="levle"):
         posterior.mean(["levle"])
-    with pytest.raises(pe.UnsupportedModelError, match=r"'odds'.*sample"):
-        posterior.mean("odds")
     with pytest.raises(ValueError, match="from 0 to 1"):
         posterior.quantile(95)
     assert list(posterior.sample(2, var_names=["odds"])["posterior"].data_vars) == ["odds"]

@@ -12,10 +12,10 @@ from scipy import special, stats
 from scipy.linalg import solve_triangular
 
 import pymc_exact as pe
-from pymc_exact.gaussian import panels
 from pymc_exact.gaussian.factor import Factor
-from pymc_exact.gaussian.iterative import Iterative
-from pymc_exact.gaussian.pattern import Pattern
+from pymc_exact.gaussian.perturbation import PerturbAndSolve
+from pymc_exact.gaussian.sparse import supernodal
+from pymc_exact.gaussian.sparse.ordering import Pattern
 
 
 def walk(spelling, steps, known=False):
@@ -173,8 +173,8 @@ def test_a_lattice_matches_its_fourier_form(side, known, monkeypatch):
     with pm.Model() as model:
         field = pm.CAR("field", np.zeros(side**2), torus, 0.95, 2.0)
         pm.Normal("y", field, 0.4 if known else pm.HalfNormal("s"), observed=y.ravel())
-    invert, calls = panels.invert, []
-    monkeypatch.setattr(panels, "invert", lambda *given: calls.append(invert(*given)))
+    invert, calls = supernodal.invert, []
+    monkeypatch.setattr(supernodal, "invert", lambda *given: calls.append(invert(*given)))
     posterior = pe.solve(model)
 
     s = np.array([0.4]) if known else np.linspace(0.2, 0.6, 401)
@@ -214,14 +214,14 @@ def test_draws_from_one_factor_are_right_for_their_own_scales(centred, steps, mo
         a = pm.Normal("a", 0, sa, shape=raters) if centred else sa * pm.Normal("a", shape=raters)
         mean = pm.Normal("mu", 0, 5) + a[rater] + pm.Normal("b", 0, sb, shape=items)[item]
         pm.Normal("y", mean, s, observed=y)
-    solve, solved = Iterative._solve, []
+    solve, solved = PerturbAndSolve._solve, []
 
     def watched(self, *arguments):
         self.most_steps = steps or self.most_steps
         solved.append(solve(self, *arguments))
         return solved[-1]
 
-    monkeypatch.setattr(Iterative, "_solve", watched)
+    monkeypatch.setattr(PerturbAndSolve, "_solve", watched)
     draws = pe.sample(200, chains=1, model=model, random_seed=0)["posterior"].dataset.isel(chain=0)
     assert {x is None for x in solved} == {bool(steps)}
 
@@ -258,14 +258,14 @@ def test_a_car_determinant_next_to_its_bounds():
 
 @pytest.mark.parametrize("lanes", [1, 3, 8, 19])
 def test_panels_match_dense_algebra(lanes, monkeypatch):
-    monkeypatch.setattr("pymc_exact.gaussian.pattern._divisions", lambda _: (200, 1690))
+    monkeypatch.setattr("pymc_exact.gaussian.sparse.ordering._divisions", lambda _: (200, 1690))
     rng, size = np.random.default_rng(lanes), 12**3 + 2
     line = scipy.sparse.diags_array([np.ones(11)] * 2, offsets=[-1, 1])
     links = scipy.sparse.kronsum(scipy.sparse.kronsum(line, line), line).toarray()
     links = np.pad(links, 1, constant_values=1)  # the constant, and an intercept
     i, j = np.nonzero(np.tril(links, -1))
     pattern = Pattern.covering(size, i, j)
-    assert len(pattern.panels) > 10
+    assert len(pattern.supernodes) > 10
 
     every, values = np.arange(size), np.zeros((pattern.entries, lanes))
     values[pattern.locate(i, j)] = rng.normal(size=(len(i), lanes))

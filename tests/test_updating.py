@@ -70,7 +70,6 @@ def test_many_updates_lose_nothing_and_do_not_grow(tmp_path):
     assert max(sizes) < 1.2 * sizes[0]
 
 
-@pytest.mark.skipif(pm.__version__.startswith("6.3."), reason="an LKJ prior has no evidence")
 def test_a_matrix_of_predictors_and_correlated_responses():
     x, y = noise(50, 3), noise(50, 2, seed=1)
 

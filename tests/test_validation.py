@@ -14,10 +14,10 @@ import pytest
 import xarray as xr
 from click.testing import CliRunner
 from oracles import ROOT, example, noise
+from pymc_exact_cli import main
 
 import pymc_exact as pe
 from pymc_exact.validation import report
-from pymc_exact_cli import main
 
 QUIET = {"random_seed": 0, "progressbar": False}
 NAMES = ["<script>alert(1)</script>", "a$b$", "1|g", r"$\frac$"]

@@ -1,4 +1,4 @@
-"""Exact posteriors for linear-Gaussian PyMC models.
+"""Exact posteriors for PyMC models that are Gaussian or conjugate given a few hyperparameters.
 
 >>> import pymc as pm
 >>> import pymc_exact as pe
@@ -10,7 +10,10 @@
 1.5
 """
 
-from pymc_exact.detector.structure import Structure
+import importlib
+import sys
+from typing import TYPE_CHECKING, Any
+
 from pymc_exact.errors import (
     AccuracyError,
     BroadcastWarning,
@@ -18,15 +21,24 @@ from pymc_exact.errors import (
     SolveError,
     UnsupportedModelError,
 )
-from pymc_exact.posterior.api import detect, load, sample, solve
-from pymc_exact.posterior.estimator import Estimator
-from pymc_exact.posterior.posterior import Posterior
-from pymc_exact.posterior.predictive import Predictive
-from pymc_exact.validation.api import assert_agrees, validate
-from pymc_exact.validation.result import Validation
 from pymc_exact.version import __version__
 
-__all__ = [
+# The rest waits for its first use unless PyMC is loaded already, so that --help is quick.
+if TYPE_CHECKING or "pymc" in sys.modules:
+    from pymc_exact.public import *  # noqa: F403
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'pymc_exact' has no attribute '{name}'")
+    return getattr(importlib.import_module("pymc_exact.public"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+__all__ = [  # noqa: F405
     "AccuracyError",
     "BroadcastWarning",
     "Estimator",

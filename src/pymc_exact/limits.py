@@ -3,8 +3,11 @@
 from pymc_exact.errors import UnsupportedModelError
 
 MAX_HYPERPARAMETERS = 32
+"""Continuous scalars that are integrated together, in one independent part of a model."""
+MAX_LOCAL = 3
+"""Scalars that are not Gaussian, in one copy of a plate."""
 MAX_DISCRETE_STATES = 20_000
-MAX_NON_GAUSSIAN_UNKNOWNS = 2
+MAX_LOCAL_STATES = 64
 MAX_ARRAY_BYTES = 4 * 2**30
 
 

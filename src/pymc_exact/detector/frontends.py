@@ -53,6 +53,11 @@ def _report_as_bambi(snapshot: Snapshot, model: Any) -> None:
             slopes = [stored[get_aliased_name(t)].ravel() for t in terms.common_terms.values()]
             centre = np.asarray(component.design_matrix_without_intercept).mean(axis=0)
             stored[name] = (stored[name] - pt.concatenate(slopes) @ centre).copy(name)
+    for name, dims in snapshot.dims.items():  # Bambi reports the group's axis last
+        axes = sorted(range(len(dims)), key=lambda k, dims=dims: dims[k].endswith("__factor_dim"))  # type: ignore[misc]
+        if name in stored and axes != sorted(axes):
+            stored[name] = stored[name].transpose(axes).copy(name)
+            snapshot.reported_dims[name] = tuple(dims[k] for k in axes)
     snapshot.sampled = [k for k in stored if k not in per_row and not k.endswith("_offset")]
     snapshot.main = snapshot.sampled
     snapshot.attributes = {

@@ -5,6 +5,7 @@ PyTensor's `xtensor` package is imported only for a model that already uses it.
 
 from typing import Any
 
+from pytensor.compile.ops import TypeCastingOp
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.replace import graph_replace
@@ -16,6 +17,11 @@ from pytensor.tensor.type_other import MakeSlice
 def is_named(op: Any) -> bool:
     """Whether an Op works on named dimensions."""
     return type(op).__module__.startswith("pytensor.xtensor")
+
+
+def is_cast(op: Any) -> bool:
+    """Whether an Op only adds, drops or changes the names of dimensions."""
+    return isinstance(op, TypeCastingOp)
 
 
 def is_draw(op: Any) -> bool:

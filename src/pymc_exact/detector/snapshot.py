@@ -1,19 +1,62 @@
 """A model's variables, labels and data, frozen at one moment."""
 
 import copy
-from collections.abc import Mapping
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 from pytensor.compile.sharedvalue import SharedVariable
-from pytensor.graph.basic import Variable
-from pytensor.graph.traversal import ancestors, graph_inputs
+from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.op import HasInnerGraph
+from pytensor.graph.traversal import ancestors, graph_inputs, toposort
+from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from pytensor.tensor.subtensor import AdvancedSubtensor
 
+from pymc_exact.detector.trace import is_random
 from pymc_exact.errors import InvalidModelError, quoted
-from pymc_exact.gaussian.arrays import Array
+from pymc_exact.utils.arrays import Array
+from pymc_exact.utils.parallel import pieces
+
+_COPIED = 2**22  # elements, past which an array gets a checksum in place of a copy
+_CHECKSUM_WIDTH = 1021  # a prime, so that whole rows of data do not fall in the same columns
+
+
+@dataclass(frozen=True)
+class Dimensions:
+    """What results are labelled with."""
+
+    dims: Mapping[str, tuple[str | None, ...]]
+    coords: Mapping[str, Any]
+    attributes: Mapping[str, str]
+
+
+def _checksum(array: Array) -> bytes:
+    """The sums of its bits along both axes of a table, which notice edits and shuffles."""
+    raw = array.ravel("K").view(np.uint8)
+    end = len(raw) - len(raw) % (8 * _CHECKSUM_WIDTH)
+    table = raw[:end].view(np.uint64).reshape(-1, _CHECKSUM_WIDTH)
+    sums = [
+        a
+        for at in pieces(len(table), 64)
+        for a in (
+            table[at].sum(0) @ np.arange(1, 2 * _CHECKSUM_WIDTH, 2, np.uint64),
+            table[at].sum(1),
+        )
+    ]
+    return hashlib.blake2b(b"".join(part.tobytes() for part in (*sums, raw[end:]))).digest()
+
+
+def _arrays(outputs: Iterable[Variable]) -> Iterator[Variable]:
+    """The constants and shared variables of a graph, and of the graphs within it."""
+    for var in ancestors(outputs):
+        if var.owner is None:
+            yield var
+        elif isinstance(var.owner.op, HasInnerGraph) and not is_random(var.owner):
+            yield from _arrays(var.owner.op.inner_outputs)
 
 
 class Snapshot:
@@ -38,6 +81,10 @@ class Snapshot:
         self.sampled = list(self.stored)
         """The names that draws cover by default."""
         self.attributes: dict[str, str] = {}
+        self.reported_dims: dict[str, tuple[str | None, ...]] = {}
+        """Where a reported variable's axes are not those of the model's own."""
+        self._frozen: frozenset[Variable] = frozenset()
+        self._checksums: list[tuple[str, Array, bytes]] = []
         late = graph_inputs(self.deterministics, self.free)  # these are read only when asked for
         self.shared: dict[Variable, Any] = {
             var: var.get_value(borrow=True)
@@ -45,10 +92,85 @@ class Snapshot:
             if isinstance(var, SharedVariable) and hasattr(var.type, "dtype")
         }
 
+    @property
+    def dimensions(self) -> Dimensions:
+        return Dimensions(self.dims | self.reported_dims, self.coords, self.attributes)
+
+    def labelled(self, dims: Mapping[str, Any], coords: Mapping[str, Any]) -> Snapshot:
+        """With further dims and coords for the results alone."""
+        other = copy.copy(self)
+        other.reported_dims = self.reported_dims | {name: tuple(own) for name, own in dims.items()}
+        other.coords = self.coords | {dim: tuple(labels) for dim, labels in coords.items()}
+        return other
+
+    def freeze(self, outputs: Iterable[Variable] | None = None) -> None:
+        """Stop sharing arrays with the caller, who may go on to edit them."""
+        if outputs is None:
+            responses = [self.values[rv] for rv in self.observed]
+            outputs = [
+                *self.stored.values(),
+                *self.data.values(),
+                *self.observed,
+                *responses,
+                *self.potentials,
+            ]
+        else:
+            self.shared, self._checksums = dict(self.shared), list(self._checksums)
+        for var in set(_arrays(outputs)) - self._frozen:
+            if not (isinstance(var, Constant | SharedVariable) and hasattr(var.type, "dtype")):
+                continue
+            value = var.data if isinstance(var, Constant) else self.shared.get(var)
+            value = var.get_value(borrow=True) if value is None else value
+            if isinstance(value, np.ndarray) and value.size > _COPIED:
+                self.shared[var] = value
+                self._checksums.append(
+                    (var.name or f"of shape {value.shape}", value, _checksum(value))
+                )
+            else:
+                self.shared[var] = copy.copy(value)
+        self._frozen = frozenset(self.shared)
+
+    def require_unchanged(self) -> None:
+        """Refuse if an array that was too large to copy has been edited since."""
+        for name, array, checksum in self._checksums:
+            if _checksum(array) != checksum:
+                raise InvalidModelError(
+                    f"The array {name} has been edited since the model was solved, and was too "
+                    "large to copy. Undo the edit, or solve again."
+                )
+
+    def deriving(self, expressions: Mapping[str, Variable]) -> Snapshot:
+        """With some more Deterministics."""
+        other, new = copy.copy(self), {k: v.copy(name=k) for k, v in expressions.items()}
+        other.stored, other.sampled = self.stored | new, [*self.sampled, *new]
+        other.deterministics = [*self.deterministics, *new.values()]
+        other.dims = self.dims | {k: self._inferred_dims(v) for k, v in expressions.items()}
+        other._ndims = self._ndims | {k: v.ndim for k, v in new.items()}
+        other.freeze(new.values())
+        return other
+
+    def _inferred_dims(self, root: Variable) -> tuple[str | None, ...]:
+        """The dims that reach an expression through steps that keep each element in its place."""
+        named = [*self.free, *self.observed, *self.deterministics, *self.data.values()]
+        dims = {var: self.dims_of(var.name) for var in named if var.name in self.dims}
+        for node in toposort([root], list(dims)):
+            op, out = node.op, node.outputs[0]
+            given = [dims[var] for var in node.inputs if var in dims]
+            if given and isinstance(op, Elemwise):
+                found = [set(filter(None, axis)) for axis in zip(*given, strict=True)]
+                dims[out] = [names.pop() if len(names) == 1 else None for names in found]
+            elif given and isinstance(op, DimShuffle):
+                dims[out] = [None if k == "x" else given[0][k] for k in op.new_order]
+            elif given and isinstance(op, CAReduce) and op.axis is not None:
+                dims[out] = [dim for k, dim in enumerate(given[0]) if k not in op.axis]
+        return tuple(root.type.dims if hasattr(root.type, "dims") else dims.get(root, ()))
+
     def value_of(self, name: str) -> Array:
         """The contents of a data container."""
         var = self.data[name]
-        return self.shared[var] if isinstance(var, SharedVariable) else var.data
+        return (
+            var.data if isinstance(var, Constant) and var not in self.shared else self.shared[var]
+        )
 
     def dims_of(self, name: str, ndim: int | None = None) -> list[str | None]:
         """The dimension of each axis of a variable, or None where it has no name."""

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from pymc_exact.display import Tabular
 from pymc_exact.errors import SolveError, UnsupportedModelError
+from pymc_exact.utils.display import Tabular
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,10 @@ class Structure(Tabular):
     """"closed-form", "quadrature", or None if there are obstacles."""
     gaussian: tuple[str, ...]
     hyperparameters: tuple[str, ...]
+    """Every variable that is integrated numerically."""
+    conjugate: tuple[str, ...]
+    local: tuple[str, ...]
+    """The hyperparameters that are integrated copy by copy."""
     obstacles: tuple[Obstacle, ...]
     roles: tuple[Role, ...]
 
@@ -59,8 +63,8 @@ class Structure(Tabular):
 
     def _describe(self) -> tuple[str, pd.DataFrame, list[str]]:
         title = {
-            "closed-form": "Linear-Gaussian: the posterior has a closed form.",
-            "quadrature": "Linear-Gaussian given the hyperparameters: solved by quadrature.",
+            "closed-form": "The posterior has a closed form.",
+            "quadrature": "The posterior has a closed form given the hyperparameters: solved by quadrature.",
             None: "This model cannot be solved exactly.",
         }[self.method]
         return title, self.table, [str(obstacle) for obstacle in self.obstacles]

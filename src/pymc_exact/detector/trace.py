@@ -21,13 +21,17 @@ from pytensor.scan.op import Scan
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.random.type import RandomType
+from pytensor.tensor.shape import Shape as ShapeOp
+from pytensor.tensor.shape import Shape_i
 
-from pymc_exact.detector import algebra as al
-from pymc_exact.detector import expr as ex
-from pymc_exact.detector import loops, named_dims, sparse_rules  # noqa: F401  (registers rules)
-from pymc_exact.detector.expr import Shape, Value, symbolic
-from pymc_exact.detector.matrix_rules import BATCHED
-from pymc_exact.detector.rules import RULES, black_box
+import pymc_exact.detector.graph as gr
+from pymc_exact.detector import named_dims
+from pymc_exact.detector.graph import Shape, Value, symbolic
+from pymc_exact.detector.rules import scan
+from pymc_exact.detector.rules.linalg import BATCHED
+from pymc_exact.detector.rules.registry import RULES, black_box, dtype_of
+
+_SHAPES = (ShapeOp, Shape_i)
 
 STRAY = 1
 """The bit of `deps` that marks randomness which is not a variable of the model."""
@@ -56,7 +60,9 @@ class Tracer:
             elif isinstance(var.type, RandomType):
                 known[var] = None
             elif is_random(node):
-                known[var] = ex.variable(str(node.op), self.shape_of(var), STRAY)
+                known[var] = gr.variable(str(node.op), self.shape_of(var), STRAY)
+            elif type(node.op) is IfElse and (branch := self._branch(var)) is not None:
+                known[var] = self(branch)
             elif missing := [arg for arg in node.inputs if arg not in known]:
                 stack.extend(missing)
             else:
@@ -64,6 +70,13 @@ class Tracer:
                 for out, value in zip(node.outputs, outputs, strict=True):
                     known.setdefault(out, _widened(value))
         return known[root]
+
+    def _branch(self, var: Variable) -> Variable | None:
+        """The only branch of an `ifelse` that is run, if its condition is known."""
+        node, condition = var.owner, self(var.owner.inputs[0])
+        if symbolic(condition):
+            return None
+        return node.inputs[1 + var.index + (0 if condition else node.op.n_outs)]
 
     def inner(self, inputs: Mapping[Variable, Value], outputs: Sequence[Variable]) -> list[Value]:
         """Translate another graph, given the values of its inputs."""
@@ -100,7 +113,7 @@ class Tracer:
         if isinstance(var.type, RandomType):
             return None
         if isinstance(var, Constant):
-            return _widened(var.data)
+            return _widened(self.shared.get(var, var.data))
         if not isinstance(var, SharedVariable):
             raise NotImplementedError(f"the symbolic input {var} has no value")
         if var not in self.shared:
@@ -109,6 +122,10 @@ class Tracer:
 
     def _apply(self, node: Apply, args: list[Value]) -> list[Value]:
         op = node.op
+        if type(op) not in _SHAPES and any(
+            dtype_of(v).kind == "c" for v in (*node.inputs, *node.outputs)
+        ):
+            return black_box(node, *args)  # no rule covers complex numbers
         if rule := RULES.get(type(op)):
             result = rule(node, *args)
             return result if isinstance(result, list) else [result]
@@ -120,15 +137,17 @@ class Tracer:
             return self._blockwise(node, args)
         if type(op) is IfElse:
             condition, pairs = args[0], zip(args[1:], args[1 + op.n_outs :], strict=False)
-            if symbolic(condition):
-                return [al.where(condition, a, b) for a, b in pairs]
-            return [a if condition else b for a, b in pairs]
+            if any(
+                a.shape != b.shape for a, b in zip(args[1:], args[1 + op.n_outs :], strict=False)
+            ):
+                raise NotImplementedError("the shape of an ifelse depends on an unknown")
+            return [gr.where(gr.reshape(condition, ()), a, b) for a, b in pairs]
         if isinstance(op, MinibatchOp):
             raise NotImplementedError("pm.Minibatch makes its log density random")
         if isinstance(op, OpFromGraph):
             return self.inner(dict(zip(op.inner_inputs, args, strict=True)), op.inner_outputs)
         if type(op) is Scan:
-            return loops.translate(self, node, args)
+            return scan.translate(self.inner, node, args)
         if named_dims.is_named(op):
             inputs, outputs = named_dims.lowered(node)
             return self.inner({new: self(old) for new, old in inputs.items()}, outputs)
@@ -142,12 +161,12 @@ class Tracer:
         batch = np.broadcast_shapes(*(arg.shape[:depth] for arg in args))
         types = [var.type.clone(shape=var.type.shape[depth:]) for var in node.inputs]
         single = core.make_node(*(kind() for kind in types))
-        args = [ex.broadcast(arg, batch + arg.shape[depth:]) for arg in args]
+        args = [gr.broadcast(arg, batch + arg.shape[depth:]) for arg in args]
         results = [
-            self._apply(single, [ex.index(arg, at) for arg in args]) for at in np.ndindex(batch)
+            self._apply(single, [gr.index(arg, at) for arg in args]) for at in np.ndindex(batch)
         ]
         columns = zip(*results, strict=True)
-        return [ex.reshape(ex.stack(c), batch + c[0].shape) for c in columns]
+        return [gr.reshape(gr.stack(c), batch + c[0].shape) for c in columns]
 
 
 def _symbolic_shape(var: Variable) -> tuple[Variable, ...] | None:
@@ -167,7 +186,7 @@ def _check(op: CheckAndRaise, value: Value, *conditions: Value) -> Value:
     for holds in conditions:
         if symbolic(holds):
             rejects = isinstance(op, CheckParameterValue)
-            value = al.checked(value, holds, -np.inf if rejects else np.nan)
+            value = (gr.rejected_unless if rejects else gr.nan_unless)(value, holds)
         elif not np.all(holds):
             raise ValueError(f"the requirement that {op.msg} is not met")
     return value

@@ -10,12 +10,11 @@ from functools import cached_property
 
 import numpy as np
 
-from pymc_exact.gaussian import arrays, kernels, panels, rounds
-from pymc_exact.gaussian.arrays import EPS, Array
-from pymc_exact.gaussian.lanes import LANES
-from pymc_exact.gaussian.pattern import Pattern
-
-LOG_2PI = float(np.log(2 * np.pi))
+from pymc_exact.gaussian import stacked
+from pymc_exact.gaussian.sparse import cholesky, levels, supernodal
+from pymc_exact.gaussian.sparse.ordering import Pattern
+from pymc_exact.gaussian.sparse.simd import LANES
+from pymc_exact.utils.arrays import EPS, LOG_2PI, Array
 
 _DISTANT = 1e8  # the size of cancelling terms past which a sum of squares is taken afresh
 
@@ -87,16 +86,16 @@ class Factor(Conditional):
         squared, without the cancellation that a mean far from zero causes there.
         """
         self.pattern, self.values, self.gross, self.squares_at = pattern, values, gross, squares_at
-        if schedule := values.shape[1] <= rounds.MOST_NODES and rounds.schedule(pattern):
+        if schedule := values.shape[1] <= levels.MOST_NODES and levels.schedule(pattern):
             for step in schedule:
                 step(values)
         else:
-            kernels.eliminate(pattern.steps, *pattern.layout, values)
-        _by_panels(panels.eliminate, pattern, values)
+            cholesky.eliminate(pattern.steps, *pattern.layout, values)
+        _by_supernodes(supernodal.eliminate, pattern, values)
         schur = self._tail(values)
         corner = schur[:, -1, -1].copy()
         schur[:, -1, -1] = 1e300  # the last pivot may rightly be zero or negative
-        self.lower = arrays.cholesky(schur)
+        self.lower = stacked.cholesky(schur)
         self.squares = corner - np.square(self.lower[:, -1, :-1]).sum(axis=1)
         self.rotated = np.zeros(len(corner), bool)
 
@@ -174,7 +173,7 @@ class Factor(Conditional):
             inflation + self._from_distance(inflation, self._cancelled),
         )
 
-    def _sweep(self, kernel: kernels.Kernel, values: Array, x: Array) -> None:
+    def _sweep(self, kernel: cholesky.Kernel, values: Array, x: Array) -> None:
         pattern = self.pattern
         kernel(len(pattern.row), pattern.ptr, pattern.row, pattern.order, values, x)
 
@@ -182,22 +181,22 @@ class Factor(Conditional):
         dense = self.pattern.order[self.pattern.lead : -1]
         square = lower[:, :-1, :-1]
         if len(lower) == 1:
-            x[dense] = arrays.solve_lower(square[0], x[dense], transposed)
+            x[dense] = stacked.solve_lower(square[0], x[dense], transposed)
         else:
             right = x[dense].T[:, :, None]
-            x[dense] = arrays.solve_lower(square, right, transposed)[:, :, 0].T
+            x[dense] = stacked.solve_lower(square, right, transposed)[:, :, 0].T
 
     def _backward(self, x: Array, constant: float) -> Array:
         x[0] = constant
         if constant:
             x[self.pattern.order[self.pattern.lead : -1]] -= self.lower[:, -1, :-1].T
         self._solve_tail(self.lower, x, transposed=True)
-        self._sweep(kernels.backward, self.values, x)
+        self._sweep(cholesky.backward, self.values, x)
         return x
 
     def _forward(self, values: Array, lower: Array, vectors: Array) -> Array:
         x = np.array(vectors, float, order="C")
-        self._sweep(kernels.forward, values, x)
+        self._sweep(cholesky.forward, values, x)
         self._solve_tail(lower, x, transposed=False)
         x[0] = 0
         return x
@@ -211,7 +210,7 @@ class Factor(Conditional):
 
     def draw(self, rng: np.random.Generator, count: int) -> Array:
         shape = len(self.pattern.order), count
-        return self._backward(kernels.normals(rng, shape, self.pattern.steps), 1)
+        return self._backward(cholesky.normals(rng, shape, self.pattern.steps), 1)
 
     def solve(self, vectors: Array) -> Array:
         return self._backward(self._forward(self.values, self.lower, vectors), 0)
@@ -224,11 +223,11 @@ class Factor(Conditional):
     def _inverse(self) -> Array:
         pattern = self.pattern
         inverse = np.zeros(self.values.shape)
-        dense = arrays.inverse_from_lower(self.lower[:, :-1, :-1])
+        dense = stacked.inverse_from_lower(self.lower[:, :-1, :-1])
         self._tail(inverse)[:, :-1, :-1] = dense
         inverse[pattern.ptr[:-1]] = 1 / self.pivots[: pattern.lead]
-        _by_panels(panels.invert, pattern, self.values, inverse)
-        kernels.invert(2 * pattern.steps, *pattern.layout, self.values, inverse)
+        _by_supernodes(supernodal.invert, pattern, self.values, inverse)
+        cholesky.invert(2 * pattern.steps, *pattern.layout, self.values, inverse)
         return inverse
 
     def covariances(self, i: Array, j: Array) -> Array:
@@ -251,10 +250,10 @@ class Factor(Conditional):
         return ~(ratios < 1e24)[self.pattern.rank]
 
 
-def _by_panels(loop: Callable[..., None], pattern: Pattern, *entries: Array) -> None:
-    """Run a loop over the panels, eight lanes at a time."""
-    for at in range(0, entries[0].shape[1] if len(pattern.panels) > 1 else 0, LANES):
+def _by_supernodes(loop: Callable[..., None], pattern: Pattern, *entries: Array) -> None:
+    """Run a loop over the supernodes, eight lanes at a time."""
+    for at in range(0, entries[0].shape[1] if len(pattern.supernodes) > 1 else 0, LANES):
         some = [np.ascontiguousarray(values[:, at : at + LANES]) for values in entries]
-        loop(pattern.ptr, pattern.row, pattern.tail, pattern.panels, *some)
+        loop(pattern.ptr, pattern.row, pattern.tail, pattern.supernodes, *some)
         if entries[-1].shape[1] > LANES:
             entries[-1][:, at : at + LANES] = some[-1]

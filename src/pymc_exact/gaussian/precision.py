@@ -10,32 +10,31 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from pymc_exact.gaussian import arrays
-from pymc_exact.gaussian.arrays import Array
-from pymc_exact.gaussian.pattern import Pattern
 from pymc_exact.gaussian.rows import Rows
+from pymc_exact.gaussian.sparse.ordering import Pattern
 from pymc_exact.limits import require_room
+from pymc_exact.utils.arrays import Array, distinct, distinct_pairs
 
 
 class Precision:
     """Q(θ), bordered by the constant's row and column, laid out on a pattern."""
 
     def __init__(
-        self, parts: Sequence[Rows], size: int, wanted: Sequence[tuple[Array, Array]]
+        self, parts: Sequence[Rows], size: int, wanted: Sequence[tuple[Array, Array]], apart: bool
     ) -> None:
-        """`wanted` lists further entries that the pattern must hold."""
-        direct = [_better_direct(rows) for rows in parts]
+        """`wanted` lists further entries that the pattern must hold. For `apart`, see `Pattern`."""
+        direct = [not apart and _better_direct(rows) for rows in parts]
         self.direct = [rows for rows, d in zip(parts, direct, strict=True) if d]
         terms = [_terms(rows) for rows, d in zip(parts, direct, strict=True) if not d]
         empty = (*[np.zeros(0, int)] * 5, np.zeros(0))
         i, j, weight, a, b, value = map(np.concatenate, zip(empty, *terms, strict=True))
         blocks = [_clique(rows.support[0]) for rows in self.direct]
         ends = map(np.concatenate, zip((i, j), *blocks, *wanted, strict=True))
-        self.pattern = pattern = Pattern.covering(size, *ends)
+        self.pattern = pattern = Pattern.covering(size, *ends, apart=apart)
         self.blocks = [pattern.locate(*block) for block in blocks]
 
-        low, high, pair = arrays.distinct_pairs(np.minimum(a, b), np.maximum(a, b))
-        self.weight, pair, product = arrays.distinct_pairs(weight, pair)
+        low, high, pair = distinct_pairs(np.minimum(a, b), np.maximum(a, b))
+        self.weight, pair, product = distinct_pairs(weight, pair)
         self.a, self.b = low[pair], high[pair]
         self.terms = i, j, product, value
         where = pattern.locate(i, j), product
@@ -78,7 +77,7 @@ def _clique(indices: Array) -> tuple[Array, Array]:
 def _better_direct(rows: Rows) -> bool:
     """Whether θ varies so much within the rows that BLAS beats stored cross-products."""
     used = len(rows.support[0])
-    variety = len(arrays.distinct(rows.weight)[0]) * len(rows.index) / used
+    variety = len(distinct(rows.weight)[0]) * len(rows.index) / used
     pairs = float(np.square(rows.widths, dtype=float).sum())
     stored = min(pairs, variety * len(rows.index) * used)
     return variety > 8 and stored > max(2e4, len(rows) * used * (6 + used / 20))
@@ -86,11 +85,11 @@ def _better_direct(rows: Rows) -> bool:
 
 def _terms(rows: Rows) -> tuple[Array, ...]:
     """Each term of Q's lower triangle: i, j, weight, both coefficients, and value."""
-    matrix, weight, atom = rows.by_weight()
+    matrix, weight, monomial = rows.by_weight()
     p, q, value = cross_product(matrix)
-    i, j = rows.index[atom[p]], rows.index[atom[q]]
+    i, j = rows.index[monomial[p]], rows.index[monomial[q]]
     value = np.where((i == j) & (p != q), 2 * value, value)
-    return i, j, weight[p], rows.coefficient[atom[p]], rows.coefficient[atom[q]], value
+    return i, j, weight[p], rows.coefficient[monomial[p]], rows.coefficient[monomial[q]], value
 
 
 def cross_product(matrix: Any) -> tuple[Array, Array, Array]:

@@ -1,8 +1,8 @@
 """Rows: constant matrices that act on products of hyperparameters and unknowns.
 
 Let g(θ) be a *table* of functions of the hyperparameters, with g[0] = 1, and x the
-Gaussian unknowns, with x[0] = 1. An *atom* is a product g[c]·x[i]. Every affine quantity
-is a constant matrix times a vector of atoms, so its rows can be compressed once,
+Gaussian unknowns, with x[0] = 1. A *monomial* is a product g[c]·x[i]. Every affine quantity
+is a constant matrix times a vector of monomials, so its rows can be compressed once,
 whatever θ turns out to be. Tables are (coefficients, nodes); x is (indices, nodes).
 """
 
@@ -15,9 +15,9 @@ import numpy as np
 import scipy.linalg
 import scipy.sparse
 
-from pymc_exact.gaussian import arrays
-from pymc_exact.gaussian.arrays import Array
-from pymc_exact.gaussian.pattern import Pattern
+from pymc_exact.gaussian import stacked
+from pymc_exact.gaussian.sparse.ordering import Pattern
+from pymc_exact.utils.arrays import Array, distinct, distinct_pairs
 
 # Cholesky of a cross-product keeps about 14 - log10(VIF) digits.
 _SAFE_VIF = 1e4
@@ -47,25 +47,32 @@ class Linear:
 
     @cached_property
     def support(self) -> tuple[Array, Array]:
-        """The distinct indices, and each atom's place among them."""
-        return arrays.distinct(self.index)
+        """The distinct indices, and each monomial's place among them."""
+        return distinct(self.index)
 
     def __call__(self, table: Array, x: Array) -> Array:
-        atoms = x.take(self.index, axis=0)
+        monomials = x.take(self.index, axis=0)
         if self.coefficient.any():
-            atoms *= table[self.coefficient]
-        return self.matrix @ atoms
+            monomials *= table[self.coefficient]
+        return self.matrix @ monomials
 
     def take(self, rows: Any) -> Linear:
         """Some of the rows."""
         return Linear(self.matrix[rows], self.coefficient, self.index)
 
+    def pruned(self) -> Linear:
+        """Without the monomials that no row uses."""
+        matrix = scipy.sparse.csr_array(self.matrix)
+        used, place = distinct(matrix.indices)
+        matrix = scipy.sparse.csr_array((matrix.data, place, matrix.indptr), (len(self), len(used)))
+        return Linear(matrix, self.coefficient[used], self.index[used])
+
     def at(self, table: Array, size: int) -> scipy.sparse.csr_array:
         """The matrix that acts on x, for one node's column of the table."""
-        atoms = len(self.index)
-        spread = table[self.coefficient], self.index, np.arange(atoms + 1)
+        monomials = len(self.index)
+        spread = table[self.coefficient], self.index, np.arange(monomials + 1)
         matrix = scipy.sparse.csr_array(self.matrix)
-        return matrix @ scipy.sparse.csr_array(spread, (atoms, size))
+        return matrix @ scipy.sparse.csr_array(spread, (monomials, size))
 
     @cached_property
     def _spread(self) -> scipy.sparse.csr_array:
@@ -96,12 +103,12 @@ class Rows(Linear):
     weight: Array
 
     def compressed(self, keep_sparse: bool = True) -> Rows:
-        """Rows with the same sum of squares, at most one per atom and weight."""
-        weights, group = arrays.distinct(self.weight)
-        atoms = len(self.index)
+        """Rows with the same sum of squares, at most one per monomial and weight."""
+        weights, group = distinct(self.weight)
+        monomials = len(self.index)
         if self.sparse and keep_sparse:
-            return self._rotated(weights, group) if len(self) > 2 * atoms else self
-        if len(self) <= len(weights) * atoms:
+            return self._rotated(weights, group) if len(self) > 2 * monomials else self
+        if len(self) <= len(weights) * monomials:
             return self
         if len(weights) == 1:
             blocks = [compress(row_blocks(self.matrix))]
@@ -113,28 +120,28 @@ class Rows(Linear):
         return replace(self, matrix=np.concatenate(blocks), weight=weight)
 
     def by_weight(self) -> tuple[Any, Array, Array]:
-        """The matrix with a column per weight and atom; each one's weight and atom."""
-        atoms = len(self.index)
+        """The matrix with a column per weight and monomial; each one's weight and monomial."""
+        monomials = len(self.index)
         if (self.weight == self.weight[0]).all():
-            return self.matrix, np.full(atoms, self.weight[0]), np.arange(atoms)
+            return self.matrix, np.full(monomials, self.weight[0]), np.arange(monomials)
         matrix = scipy.sparse.csr_array(self.matrix)
         weights = np.repeat(self.weight, np.diff(matrix.indptr))
-        weight, atom, column = arrays.distinct_pairs(weights, matrix.indices)
+        weight, monomial, column = distinct_pairs(weights, matrix.indices)
         parts = matrix.data, column, matrix.indptr
-        return scipy.sparse.csr_array(parts, (len(self), len(atom))), weight, atom
+        return scipy.sparse.csr_array(parts, (len(self), len(monomial))), weight, monomial
 
     def _rotated(self, weights: Array, group: Array) -> Rows:
         if len(weights) * 2 > len(self):
             return self
-        matrix, weight, atom = self.by_weight()
-        shape = len(self), len(atom) + 1  # a pattern reserves index 0
+        matrix, weight, monomial = self.by_weight()
+        shape = len(self), len(monomial) + 1  # a pattern reserves index 0
         matrix = scipy.sparse.csr_array((matrix.data, matrix.indices + 1, matrix.indptr), shape)
         links = (abs(matrix).T @ abs(matrix)).tocoo()
         pattern = Pattern.covering(shape[1], links.row, links.col)
         upper = pattern.as_rows(pattern.rotated(matrix, matrix.data[None])[0])
         kept = np.diff(upper.indptr) > 0
         upper = upper[kept]
-        parts = upper.data, atom[upper.indices - 1], upper.indptr
+        parts = upper.data, monomial[upper.indices - 1], upper.indptr
         matrix = scipy.sparse.csr_array(parts, (upper.shape[0], len(self.index)))
         return replace(self, matrix=matrix, weight=weight[pattern.order[kept] - 1])
 
@@ -145,7 +152,7 @@ class Rows(Linear):
 
 def stack(parts: Sequence[Rows]) -> Rows:
     """One set of rows that holds all the parts."""
-    coefficient, index, place = arrays.distinct_pairs(
+    coefficient, index, place = distinct_pairs(
         np.concatenate([part.coefficient for part in parts]),
         np.concatenate([part.index for part in parts]),
     )
@@ -183,7 +190,7 @@ def compress_block(block: Any) -> Array:
         return block
     if count * size > 2**14:
         cross = block.T @ block
-        lower = arrays.cholesky(cross)
+        lower = stacked.cholesky(cross)
         inverse = scipy.linalg.lapack.dtrtri(lower, lower=True)[0]
         if (cross.diagonal() * (inverse**2).sum(axis=0)).max() <= _SAFE_VIF:
             return lower.T

@@ -1,27 +1,29 @@
 """All the rows of a model, and the choice of how to factor them."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
 import scipy.linalg
 import scipy.sparse
 
-from pymc_exact import workers
-from pymc_exact.gaussian import arrays
-from pymc_exact.gaussian.arrays import Array
+from pymc_exact.gaussian import stacked
+from pymc_exact.gaussian.diagonalisation import Diagonalisation
 from pymc_exact.gaussian.factor import Conditional, Factor
-from pymc_exact.gaussian.iterative import Iterative
-from pymc_exact.gaussian.kernels import LONG_CALL
-from pymc_exact.gaussian.lanes import LANES
-from pymc_exact.gaussian.pattern import Pattern
-from pymc_exact.gaussian.pencil import Pencil
+from pymc_exact.gaussian.perturbation import PerturbAndSolve
 from pymc_exact.gaussian.precision import Precision
 from pymc_exact.gaussian.rows import Rows, stack
+from pymc_exact.gaussian.sparse.cholesky import LONG_CALL
+from pymc_exact.gaussian.sparse.ordering import Pattern
+from pymc_exact.gaussian.sparse.simd import LANES
+from pymc_exact.utils import parallel
+from pymc_exact.utils.arrays import Array, distinct_pairs
 
 _DENSE_QR = 150  # indices up to which LAPACK's QR beats a sparse one
 
 
+@dataclass(frozen=True, eq=False)
 class System:
     """The density exp(-½ Σ weight·row²) over `size - 1` unknowns.
 
@@ -29,15 +31,17 @@ class System:
     themselves are factored by QR.
     """
 
-    def __init__(
-        self,
-        parts: Sequence[Rows],
-        size: int,
-        always_qr: bool = False,
-        wanted: Sequence[tuple[Array, Array]] = (),
-    ) -> None:
-        self.parts = [rows for rows in parts if len(rows) and len(rows.index)]
-        self.size, self.always_qr, self.wanted = size, always_qr, wanted
+    parts: Sequence[Rows]
+    size: int
+    always_qr: bool = False
+    wanted: Sequence[tuple[Array, Array]] = ()
+    """Covariances that its conditionals must be able to give."""
+    apart: bool = False
+    """Whether it is made of independent blocks, none of which may spoil another."""
+
+    def by_qr(self) -> System:
+        """The same system, for when Cholesky's own estimate of its loss cannot be trusted."""
+        return replace(self, always_qr=True)
 
     @property
     def small(self) -> bool:
@@ -47,7 +51,7 @@ class System:
     @cached_property
     def precision(self) -> Precision:
         parts = [stack(self.parts)] if len(self.parts) > 32 else self.parts
-        return Precision(parts, self.size, self.wanted)
+        return Precision(parts, self.size, self.wanted, self.apart)
 
     @cached_property
     def pattern(self) -> Pattern:
@@ -77,23 +81,23 @@ class System:
         """Whether threads help. Interpreted loops would only compete for the GIL."""
         return not 0 < self.pattern.steps < LONG_CALL or self.always_qr
 
-    def shortcut(self, table: Array, allowed: float) -> Pencil | Iterative | None:
+    def shortcut(self, table: Array, allowed: float) -> Diagonalisation | PerturbAndSolve | None:
         """A way to draw at many nodes near this one without a factor for each."""
         if self.always_qr or self.precision.direct:
             return None
-        if not self.pattern.lead and (pencil := Pencil.around(self.precision, table)):
-            return pencil
-        if Iterative.pays(self.parts, self.precision) and self.repairable(table).all():
+        if not self.pattern.lead and (shared := Diagonalisation.around(self.precision, table)):
+            return shared
+        if PerturbAndSolve.pays(self.parts, self.precision) and self.repairable(table).all():
             condition = partial(self._factor, allowed=allowed)
             if not (factor := condition(table)).rotated.any():
-                return Iterative(self.parts, self.precision, table, factor, condition)
+                return PerturbAndSolve(self.parts, self.precision, table, factor, condition)
         return None
 
     def holding(self, i: Array, j: Array) -> System:
         """A system whose conditionals can give the covariances (i, j)."""
         if (self.pattern.locate(i, j) >= 0).all():
             return self
-        return System(self.parts, self.size, self.always_qr, [*self.wanted, (i, j)])
+        return replace(self, wanted=[*self.wanted, (i, j)])
 
     def condition(self, table: Array, allowed: Array | float) -> Conditional:
         """The Gaussians at some nodes, repaired where the loss is over `allowed`."""
@@ -143,7 +147,7 @@ class System:
         values, gross = np.empty((pattern.entries, nodes)), np.empty((self.size, nodes))
         dense = self.small or not pattern.lead
         numbers = sum(len(r) * self.size if dense else r.widths.sum() for r in self._short)
-        for at in workers.pieces(nodes, 2**20 // max(numbers, 1)):
+        for at in parallel.pieces(nodes, 2**20 // max(numbers, 1)):
             factor = self._householder if dense else self._givens
             values[:, at], gross[:, at] = factor(table[:, at])
         return Factor.from_qr(pattern, values, gross)
@@ -158,7 +162,7 @@ class System:
         # Each reflection must pivot on its column's largest entry, or heavy rows swamp
         # light ones. Gaussian elimination finds that order.
         order = scipy.linalg.lu(matrix, p_indices=True, check_finite=False)[0].argsort(axis=1)
-        upper = arrays.triangle(matrix[np.arange(nodes)[:, None], order])
+        upper = stacked.triangle(matrix[np.arange(nodes)[:, None], order])
         dense = upper[:, pattern.lead :, pattern.lead :].reshape(nodes, -1)
         values = np.concatenate([upper[:, pattern.columns, pattern.row], dense], axis=1)
         return values.T, np.square(upper).sum(axis=1).T
@@ -167,9 +171,9 @@ class System:
     def _entries(self) -> tuple[scipy.sparse.csr_array, Array, scipy.sparse.csr_array]:
         """The rows on x: their pattern, each entry's weight, and its map from the table."""
         rows = stack(self._short)
-        atoms = scipy.sparse.coo_array(rows.matrix)
-        row, index, entry = arrays.distinct_pairs(atoms.row, rows.index[atoms.col])
-        spread = scipy.sparse.csr_array((atoms.data, (entry, rows.coefficient[atoms.col])))
+        monomials = scipy.sparse.coo_array(rows.matrix)
+        row, index, entry = distinct_pairs(monomials.row, rows.index[monomials.col])
+        spread = scipy.sparse.csr_array((monomials.data, (entry, rows.coefficient[monomials.col])))
         layout = scipy.sparse.csr_array((np.ones(len(row)), (row, index)), (len(rows), self.size))
         return layout, rows.weight[row], spread
 

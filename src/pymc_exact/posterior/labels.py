@@ -8,26 +8,24 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pymc_exact.detector.snapshot import Snapshot
-from pymc_exact.gaussian.arrays import Array
+from pymc_exact.detector import Dimensions
+from pymc_exact.utils.arrays import Array
 
 
 class Labels:
     """Labels as PyMC and ArviZ would give them."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
-        self.snapshot = snapshot
+    def __init__(self, dimensions: Dimensions) -> None:
+        self.dimensions = dimensions
         self._indexes: dict[tuple[str, int], Any] = {}
 
     def dims(self, name: str, ndim: int) -> list[str]:
-        return [
-            dim or f"{name}_dim_{axis}"
-            for axis, dim in enumerate(self.snapshot.dims_of(name, ndim))
-        ]
+        named = [*self.dimensions.dims.get(name, ()), *[None] * ndim][:ndim]
+        return [dim or f"{name}_dim_{axis}" for axis, dim in enumerate(named)]
 
     def index(self, dim: str, length: int) -> pd.Index:
         if (dim, length) not in self._indexes:
-            labels = self.snapshot.coords.get(dim, ())
+            labels = self.dimensions.coords.get(dim, ())
             index = pd.Index(np.arange(length))
             if len(labels) == length > 0:
                 index = pd.Index(labels, tupleize_cols=False)

@@ -1,13 +1,12 @@
 """Exact cross-validation.
 
-Given θ, write the left-out rows as whitened residuals with posterior mean r and
-covariance H. Without them, their predictive density is that of r under I - H, times
-det(I - H). Over θ, 1 / p(y_g | rest) is the posterior mean of 1 / p(y_g | rest, θ). Where
+Given θ, an observation's density without its own data has a closed form. Over θ,Over θ, 1 / p(y_g | rest) is the posterior mean of 1 / p(y_g | rest, θ). Where
 that mean lies beyond the posterior's own nodes, as for an outlier, the model is refitted.
 """
 
-import copy
 import dataclasses
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,36 +14,49 @@ import pandas as pd
 import xarray as xr
 from arviz_stats.utils import ELPDDataLOO
 
-from pymc_exact import workers
-from pymc_exact.detector import densities
+from pymc_exact import detector
+from pymc_exact.blocks.groups import GroupReader
+from pymc_exact.blocks.plate_readout import PlateReader
+from pymc_exact.blocks.readout import Reader
+from pymc_exact.detector import Observations, Quantity
 from pymc_exact.errors import AccuracyError, InvalidModelError, SolveError
-from pymc_exact.gaussian.arrays import Array
-from pymc_exact.posterior.fitting import Fit
-from pymc_exact.posterior.holdouts import Holdouts, holdouts
+from pymc_exact.posterior.fit import Fit, PartFit
 from pymc_exact.posterior.labels import Labels
-from pymc_exact.posterior.problem import Problem
-from pymc_exact.quadrature.target import Rule, log_sum
+from pymc_exact.posterior.queries import readers
+from pymc_exact.quadrature.types import Nodes
+from pymc_exact.utils import parallel
+from pymc_exact.utils.arrays import Array, log_sum
+
+type Holdouts = Callable[[Array, Nodes], tuple[Array, Array]]
+"""For some of a block's units: log densities (units, nodes) without and with their own data."""
 
 _TOLERANCE = 3e-3  # nats a point
-_FEW_REFITS = 4
+_FEW_REFITS = 4  # which cost less than a finer rule for every unit
+_FEW_TERMS = 8  # observed variables, up to which each keeps a matrix of its own
 MAX_REFITS = 2000
 
 
 def cross_validate(fit: Fit, labels: Labels, groups: Any) -> ELPDDataLOO:
     """The expected log predictive density of each observation or group."""
-    reading = fit.problem.reading
-    shapes = {rv.name: reading.response(rv).shape for rv in reading.snapshot.observed}
+    observations = Observations(fit.model, fit.plan)
+    shapes = observations.shapes
     codes, names = _group_codes(fit, groups, shapes) if groups is not None else (None, None)
-    left_out, within, unsure = _integrate(fit, holdouts(fit, codes))
+    count = observations.count if names is None else len(names)
+    left_out, within = np.full((2, count), np.nan)
+    doubtful = np.ones(count, bool)
+    for units, found, holdouts in _holdouts(fit, observations.quantities(codes)):
+        left_out[units], within[units], doubt = _integrate(found, holdouts, len(units))
+        doubtful[units] = doubt
+    unsure = np.flatnonzero(doubtful)
     if len(unsure) > MAX_REFITS:
         raise AccuracyError(
             f"{len(unsure):,} observations or groups each move the posterior too far to be "
             f"reweighted, and at most {MAX_REFITS:,} are refitted. Use narrower priors."
         )
     for done, unit in enumerate(unsure):
-        workers.report(done, len(unsure))
-        removed = (np.arange(len(left_out)) if codes is None else codes) == unit
-        left_out[unit] = _refitted(fit, removed)
+        parallel.report(done, len(unsure))
+        removed = (np.arange(count) if codes is None else codes) == unit
+        left_out[unit] = _refitted(fit, observations, removed)
     if names is not None:
         pointwise = xr.DataArray(left_out, {"group": names}, "group")
     elif len(shapes) == 1:
@@ -67,7 +79,7 @@ def cross_validate(fit: Fit, labels: Labels, groups: Any) -> ELPDDataLOO:
 
 
 def _group_codes(fit: Fit, groups: Any, shapes: dict[str, tuple[int, ...]]) -> tuple[Array, Any]:
-    snapshot = fit.problem.reading.snapshot
+    snapshot = fit.model.snapshot
     total, shape = sum(int(np.prod(s)) for s in shapes.values()), next(iter(shapes.values()), ())
     dims = getattr(groups, "dims", ())
     if isinstance(groups, str):
@@ -94,42 +106,85 @@ def _group_codes(fit: Fit, groups: Any, shapes: dict[str, tuple[int, ...]]) -> t
     return codes, names
 
 
-def _reweighted(rule: Rule, units: Holdouts) -> tuple[Array, Array, Array]:
+def _holdouts(
+    fit: Fit, terms: list[tuple[Quantity, Array]]
+) -> Iterator[tuple[Array, PartFit, Holdouts]]:
+    """The units that lie wholly in each block, and how to leave them out there."""
+    every = np.concatenate([units for _, units in terms])
+    shared = np.bincount(every).max(initial=0) > 1
+    if shared and (whole := detector.summed(terms, fit.plan)):
+        terms, shared = whole, False
+    batches = [terms] if shared or len(terms) > _FEW_TERMS else [[term] for term in terms]
+    for batch in batches:
+        units_of = {quantity.name: units for quantity, units in batch}
+        for located in detector.locate(
+            fit.plan, [quantity for quantity, _ in batch if quantity.size], together=shared
+        ):
+            units = np.concatenate([units_of[name] for name in located.names])
+            for rows, found, reader in readers(fit, located):
+                own, codes, sizes = np.unique(units[rows], return_inverse=True, return_counts=True)
+                if not shared:
+                    yield units[rows], found, partial(_points, found, reader)
+                elif isinstance(reader, Reader) and reader.random:
+                    whole_groups = np.flatnonzero(sizes == np.bincount(every)[own])
+                    yield (
+                        own[whole_groups],
+                        found,
+                        partial(_groups, found, reader, codes, whole_groups),
+                    )
+
+
+def _points(
+    found: PartFit, reader: Reader | PlateReader, some: Array, nodes: Nodes
+) -> tuple[Array, Array]:
+    if isinstance(reader, PlateReader):
+        return reader.take(some).left_out(found.at(nodes)[0], _TOLERANCE)
+    reader = reader if len(some) == reader.size else Reader(reader.readout.take(some), reader.block)
+    return reader.moments(*found.at(nodes))
+
+
+def _groups(
+    found: PartFit, reader: Reader, codes: Array, groups: Array, some: Array, nodes: Nodes
+) -> tuple[Array, Array]:
+    rows = np.flatnonzero(np.isin(codes, groups[some]))
+    reader = reader if len(rows) == reader.size else Reader(reader.readout.take(rows), reader.block)
+    return GroupReader(reader, groups[some].searchsorted(codes[rows])).moments(*found.at(nodes))
+
+
+def _reweighted(rule: Nodes, without: Array, within: Array) -> tuple[Array, Array, Array]:
     """Log predictive densities without and with each unit, and a doubt about the first."""
-    without, within = units(rule)
     log_weight = rule.log_weight - rule.log_total
     # Where nothing else informs a unit, its density is lost in rounding.
     lost = np.isnan(without) @ rule.weight
     terms = np.where(np.isnan(without), -np.inf, log_weight - without)
     total = log_sum(terms, 1)
     doubt = np.zeros(len(total))
-    if rule.rim.any():
-        doubt = 3 * np.exp(terms[:, rule.rim] - total[:, None]).sum(axis=1)
+    if rule.boundary.any():
+        doubt = 3 * np.exp(terms[:, rule.boundary] - total[:, None]).sum(axis=1)
     if rule.replicate is not None:
-        doubt = (np.exp(terms - total[:, None]) @ rule.copies).std(axis=1) / 2
+        doubt = (np.exp(terms - total[:, None]) @ rule.replicates).std(axis=1) / 2
     doubt[~(lost < 1e-4)] = np.inf
     return -total, log_sum(np.nan_to_num(within, nan=-np.inf) + log_weight, 1), doubt
 
 
-def _integrate(fit: Fit, units: Holdouts) -> tuple[Array, Array, Array]:
-    """As `_reweighted`, on rules that are fine enough, with the units still in doubt."""
-    integrator = fit.integrator
-    if integrator is None or not integrator.peaks:
-        left_out, within, doubt = _reweighted(fit.rule, units)
-        return left_out, within, np.flatnonzero(doubt)
+def _integrate(fit: PartFit, holdouts: Holdouts, count: int) -> tuple[Array, Array, Array]:
+    """As `_reweighted`, on rules that are fine enough, and whether each unit is still in doubt."""
+    integrator, todo = fit.integrator, np.arange(count)
+    if not integrator.basins and count:
+        left_out, within, doubt = _reweighted(fit.nodes, *holdouts(todo, fit.nodes))
+        return left_out, within, ~(doubt <= _TOLERANCE)
     settled = integrator.settled[0].level
     family = integrator.levels(settled.family)
     first = [level.size for level in family].index(settled.size) - (not settled.random)
-    left_out, within = np.full((2, units.count), np.nan)
-    todo = np.arange(units.count)
+    left_out, within = np.full((2, count), np.nan)
     for step, level in enumerate(family[first : first + 4]):
         depth = settled.depth * (2 if step > 1 and level.grows else 1)
         if (stage := integrator.stage(dataclasses.replace(level, depth=depth))) is None:
             break
         unsure = []
-        for at in workers.pieces(len(todo), 2**24 // len(stage.rule)):
+        for at in parallel.pieces(len(todo), 2**24 // len(stage.rule)):
             some = todo[at]
-            found, within[some], doubt = _reweighted(stage.rule, units.only(some))
+            found, within[some], doubt = _reweighted(stage.rule, *holdouts(some, stage.rule))
             if not level.random:
                 doubt = np.maximum(doubt, np.abs(found - left_out[some]))
             left_out[some] = found
@@ -139,21 +194,13 @@ def _integrate(fit: Fit, units: Holdouts) -> tuple[Array, Array, Array]:
             level.random and len(todo) < 2 ** (step + 1)
         ):
             break
-    return left_out, within, todo
+    return left_out, within, np.isin(np.arange(count), todo)
 
 
-def _refitted(fit: Fit, removed: Array) -> float:
+def _refitted(fit: Fit, observations: Observations, removed: Array) -> float:
     """The log predictive density of some observations, from a fit without them."""
-    reading = copy.copy(fit.problem.reading)
-    found, start = {d.name: d for d in reading.densities}, 0
-    for rv in reading.snapshot.observed:
-        y = reading.response(rv)
-        kept, start = ~removed[start : start + y.size].reshape(y.shape), start + y.size
-        if not kept.all():
-            found[rv.name] = densities.partial(reading.tracer, found[rv.name], rv, y, kept)
-    reading.densities = list(found.values())
     try:
-        return fit.rule.log_total - Fit(Problem(reading)).rule.log_total
+        return fit.log_evidence - Fit.of(observations.without(removed)).log_evidence
     except SolveError as error:
         where = f"Without observation number {int(removed.argmax())} (and its group)"
         raise type(error)(f"{where}, the model cannot be solved. {error}") from None

@@ -1,156 +1,177 @@
 """The public `Posterior`."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
-from pytensor.graph.traversal import ancestors
 
-from pymc_exact import workers
-from pymc_exact.detector import densities
-from pymc_exact.detector import expr as ex
-from pymc_exact.detector.expr import Value
-from pymc_exact.detector.reading import blaming
-from pymc_exact.detector.structure import Structure
-from pymc_exact.detector.trace import STRAY
-from pymc_exact.errors import InvalidModelError, UnsupportedModelError, quoted
-from pymc_exact.files import PathLike
+from pymc_exact import detector
+from pymc_exact.detector import Evaluator, Quantity, Structure
+from pymc_exact.errors import quoted
 from pymc_exact.posterior import draws as drawing
-from pymc_exact.posterior import loo, storage, updating
-from pymc_exact.posterior.distribution import Distribution, Names, chosen
+from pymc_exact.posterior import loo, storage
+from pymc_exact.posterior.covariance import covariance
 from pymc_exact.posterior.draws import Seed
 from pymc_exact.posterior.estimator import Estimator
-from pymc_exact.posterior.fitting import Fit
+from pymc_exact.posterior.fit import Fit
 from pymc_exact.posterior.predictive import Predictive
-from pymc_exact.posterior.quantities import Group, Quantity
+from pymc_exact.posterior.queries import Query
+from pymc_exact.posterior.summaries import Names, Summaries, chosen
+from pymc_exact.utils.files import PathLike
+
+_LARGEST_SHOWN = 2000  # elements of a variable, past which printing leaves it out
 
 
-class Posterior(Distribution):
-    """A model's exact posterior: a mixture of Gaussians over nodes in θ.
+class Posterior(Summaries):
+    """A model's exact posterior: a weighted mixture over nodes in the hyperparameters.
 
     Made by `solve`, `load` and `update`. It is a snapshot, which later changes to the
     model's data do not alter.
+
+    The examples of its methods use this one.
+
+    >>> with pm.Model() as model:
+    ...     mean = pm.Normal("slope", 0, 2) * pm.Data("x", [1.0, 2.0, 3.0])
+    ...     _ = pm.Normal("y", mean, 1, observed=pm.Data("response", [2.0, 4.0, 6.0]))
+    >>> posterior = pe.solve(model)
     """
 
-    def __init__(self, fit: Fit, streamed: frozenset[str] = frozenset()) -> None:
-        """`streamed` names the containers whose rows have been compressed away."""
-        self._reading = reading = fit.problem.reading
-        self._snapshot, self._streamed, self._error = reading.snapshot, streamed, fit.rounding
-        super().__init__(fit, fit.problem, reading.snapshot)
-
-    def _settle(self) -> Posterior:
-        """Integrate the free variables, so that any refusal comes now.
-
-        The Gaussian block goes apart: its nodes are dearer, and it often needs fewer.
-        """
-        for names in (self.structure.gaussian, self.structure.hyperparameters):
-            if names and names[0] not in self._groups:
-                group = Group(self._fit, self._problem, [self._quantity(k) for k in names])
-                self._error = max(self._error, group.moments.error)
-                self._groups |= dict.fromkeys(names, group)
-        return self
+    def __init__(self, fit: Fit, settle: bool = True) -> None:
+        """With `settle`, the free variables are integrated now, so that any refusal comes now."""
+        super().__init__(fit, fit.model.snapshot.dimensions)
+        self._model, self._error = fit.model, fit.rounding
+        if settle:
+            names = list(self._model.unknowns)
+            query = Query(fit, [self._quantity(name) for name in names])
+            self._error = max(
+                self._error, query.error, *(part.error for part in fit.parts if fit.plan.variables)
+            )
+            self._queries |= dict.fromkeys(names, query)
 
     @property
     def structure(self) -> Structure:
         """What the detector found."""
-        return self._reading.structure
+        return self._model.structure
 
     @property
     def method(self) -> str:
         """ "closed-form" or "quadrature"."""
-        return "quadrature" if self._fit.integrator else "closed-form"
+        return self._fit.method
 
     @property
     def error(self) -> float:
-        """The estimated numerical error of the means and sds, in posterior sds."""
-        return self._error
+        """The estimated numerical error of the free and derived variables' means and sds, in sds."""
+        return max([self._error, *(self._query(name).error for name in self._derived)])
+
+    _derived: tuple[str, ...] = ()
+
+    @property
+    def _available(self) -> Collection[str]:
+        return self._model.snapshot.stored
 
     def _names(self, var_names: Names) -> list[str]:
-        return chosen(var_names, self._snapshot.main, self._snapshot.stored)
-
-    def _needs_rows(self, var: Any) -> bool:
-        containers = {self._snapshot.data[name] for name in self._streamed}
-        roots = ancestors([var], self._reading.tracer.given) if containers else ()
-        values = self._snapshot.values
-        observed = [values[rv] for rv in roots if rv in self._snapshot.observed]
-        used = ancestors([var, *observed], self._snapshot.free) if containers else ()
-        return not containers.isdisjoint(used)
-
-    def _require_rows(self, what: str) -> None:
-        if self._streamed:
-            raise UnsupportedModelError(
-                f"{what} needs the raw rows of {quoted(sorted(self._streamed))}, which a "
-                "posterior from batches or updates does not keep. Solve with all the rows "
-                "in the model, or use predict() for the rows of interest."
-            )
-
-    def _value(self, name: str) -> Value:
-        var = self._snapshot.stored[name]
-        if self._needs_rows(var):
-            self._require_rows(f"'{name}'")
-        value = self._reading.trace(var)
-        if ex.deps(value) & STRAY:
-            raise UnsupportedModelError(
-                f"'{name}' depends on a random variable that is not part of the model. "
-                "Declare it in the model, or leave this one out with var_names."
-            )
-        return value
+        return chosen(var_names, self._model.snapshot.main, self._available)
 
     def _quantity(self, name: str) -> Quantity:
-        return Quantity(name, self._value(name))
+        return self._model.quantity(name)
 
     def mode(self, var_names: Names = None) -> xr.Dataset:
-        """The peak of each scalar's marginal, in natural coordinates."""
+        """The peak of each scalar's marginal, in natural coordinates.
+
+        Parameters
+        ----------
+        var_names : str or list of str, optional
+            By default the free variables.
+
+        Examples
+        --------
+        >>> posterior.mode()["slope"].round(2).item()
+        1.96
+        """
         return self._labelled(
-            var_names, lambda name: self._marginally(name, lambda m: m.mode(), 1, smooth=True)
+            var_names, lambda k: self._marginally(k, lambda m: m.mode(), 1, smooth=True)
         )
 
     def cov(self, var_names: Names = None) -> pd.DataFrame:
-        """The covariance matrix, labelled like the rows of `summary`."""
-        names = self._names(var_names)
-        with workers.job("Computing covariances"):
-            group = Group(self._fit, self._problem, [self._quantity(name) for name in names])
-            covariance = group.covariance()
-        order = np.concatenate([np.arange(group.size)[group.places[name]] for name in names])
-        rows = [row for k in names for row in self._labels.rows(k, group.by_name[k].value.shape)]
-        return pd.DataFrame(covariance[np.ix_(order, order)], rows, rows)
+        """The covariance matrix, labelled like the rows of `summary`.
+
+        Parameters
+        ----------
+        var_names : str or list of str, optional
+            By default the free variables.
+
+        Examples
+        --------
+        >>> posterior.cov().round(2)
+               slope
+        slope   0.07
+        """
+        quantities = [self._quantity(name) for name in self._names(var_names)]
+        with self._job("Computing covariances"):
+            matrix = covariance(Query(self._fit, quantities))
+        rows = [row for q in quantities for row in self._labels.rows(q.name, q.shape)]
+        return pd.DataFrame(matrix, rows, rows)
 
     def pdf(self, name: str, x: Any) -> Any:
         """The marginal density at x, or the mass if the variable is discrete.
 
-        `name` is a variable or one row of `summary`, such as "beta[0]". For a scalar the
-        result has the shape of x. For an array the variable's own axes follow x's.
+        Parameters
+        ----------
+        name : str
+            A variable, or one row of `summary` such as "beta[0]".
+        x : float or array
+
+        Returns
+        -------
+        float or array
+            With the shape of x, followed by that of the variable.
+
+        Examples
+        --------
+        >>> posterior.pdf("slope", [1.5, 2.0]).round(2)
+        array([0.32, 1.49])
         """
-        variable, element = name, None
-        if name not in self._snapshot.stored:
-            owners = [k for k in self._snapshot.stored if name.startswith(f"{k}[")]
-            (variable,) = self._names(max(owners, key=len, default=name))
-            rows = self._labels.rows(variable, self._value(variable).shape)
-            element = rows.index(chosen(name, (), dict.fromkeys(rows))[0])
-        points = np.asarray(x, float)
-        with workers.job("Computing densities"):
-            group = self._group(variable)
-            shape = group.by_name[variable].value.shape if element is None else ()
-            out = np.empty((points.size, int(np.prod(shape))))
-            for at, mixture in group.mixtures(variable, smooth=True, only=element):
-                for k, point in enumerate(points.flat):
-                    out[k, at] = mixture.pdf(np.full(len(mixture), point))
-        return out.reshape(points.shape + shape)[()]
+        return self._at_points(name, x, lambda mixture, at: mixture.pdf(at), smooth=True)
+
+    def derive(self, **expressions: Any) -> Posterior:
+        """This posterior with further named quantities. Nothing is refitted.
+
+        Parameters
+        ----------
+        **expressions : TensorVariable
+            PyTensor expressions of the variables of the model that was solved.
+
+        Examples
+        --------
+        >>> posterior.derive(double=2 * model["slope"]).mean("double")["double"].round(2).item()
+        3.93
+        """
+        other = Posterior(replace(self._fit, model=self._model.deriving(expressions)), settle=False)
+        other._error, other._queries = self._error, dict(self._queries)
+        other._derived = (*self._derived, *expressions)
+        for name in expressions:
+            other._quantity(name)
+        return other
 
     def log_evidence(self) -> float:
-        """The log marginal likelihood, log p(y)."""
-        if found := self._reading.unnormalised():
-            reasons = "; ".join(
-                f"the prior of '{k}' is {why}" for k, why in list(found.items())[:8]
-            )
-            raise InvalidModelError(
-                f"The evidence is undefined, because {reasons}. Use proper, normalised "
-                "priors, or compare models with loo()."
-            )
-        with workers.job("Integrating"):
-            return self._fit.rule.log_total
+        """The log marginal likelihood, log p(y).
+
+        Raises
+        ------
+        InvalidModelError
+            If a prior or likelihood is not known to integrate to one.
+
+        Examples
+        --------
+        >>> round(posterior.log_evidence(), 2)
+        -5.27
+        """
+        with self._job("Integrating"):
+            self._model.require_normalised()
+            return float(self._fit.log_evidence)
 
     def sample(
         self,
@@ -159,96 +180,152 @@ class Posterior(Distribution):
         chains: int = 4,
         random_seed: Seed = None,
         var_names: Names = None,
-        log_likelihood: bool = False,
+        log_likelihood: bool | Names = False,
+        log_prior: bool | Names = False,
         progressbar: bool = True,
     ) -> xr.DataTree:
-        """Independent joint draws, in the groups that `pm.sample` returns."""
-        snapshot, reading = self._snapshot, self._reading
-        usual = [k for k in snapshot.sampled if not self._needs_rows(snapshot.stored[k])]
-        with workers.job("Drawing", progressbar):
-            names = chosen(var_names, usual, snapshot.stored)
-            outputs = {("posterior", name): self._value(name) for name in names}
-            for rv in snapshot.observed if log_likelihood else ():
-                self._require_rows("The log likelihood")
-                with blaming(rv.name):
-                    pointwise = densities.pymc_logp(reading.tracer, rv, reading.trace(rv))
-                outputs["log_likelihood", rv.name] = pointwise
-            rng = drawing.generator(random_seed)
-            found = drawing.draw(self._fit, self._problem, outputs, (chains, draws), rng)
+        """Independent joint draws, in the groups that `pm.sample` returns.
+
+        Parameters
+        ----------
+        draws, chains : int
+            The number of draws in each chain, and of chains.
+        random_seed : int or Generator, optional
+        var_names : str or list of str, optional
+            By default the free variables and Deterministics.
+        log_likelihood, log_prior : bool or list of str
+            Whether to add these groups, or for which variables.
+        progressbar : bool
+
+        Examples
+        --------
+        >>> posterior.sample(10, random_seed=0)["posterior"]["slope"].shape
+        (4, 10)
+        """
+        model, shape = self._model, (chains, draws)
+        with self._job("Drawing", progressbar):
+            usual = [name for name in model.snapshot.sampled if not model.needs_rows(name)]
+            outputs = {
+                ("posterior", k): model.value(k) for k in chosen(var_names, usual, self._available)
+            }
+            for group, asked, names in (
+                ("log_likelihood", log_likelihood, model.observed),
+                ("log_prior", log_prior, list(model.unknowns)),
+            ):
+                wanted = (
+                    chosen(asked, (), names)
+                    if isinstance(asked, Collection)
+                    else names
+                    if asked
+                    else ()
+                )
+                outputs |= {(group, name): model.log_density(name) for name in wanted}
+            found = drawing.draw(self._fit, Evaluator(self._fit.plan, outputs), shape, random_seed)
         groups: dict[str, dict[str, Any]] = {"posterior": {}}
         for (group, name), values in found.items():
             groups.setdefault(group, {})[name] = values
-        groups["sample_stats"] = {"diverging": np.zeros((chains, draws), bool)}
-        return drawing.tree(self._fit, self._labels, groups, self._data(), (chains, draws))
-
-    def _free_draws(self, count: int, seed: int) -> xr.Dataset:
-        """Draws of the PyMC model's own free variables, whatever is reported."""
-        outputs = {name: unknown.value for name, unknown in self._reading.unknowns.items()}
-        with workers.job("Drawing"):
-            found = drawing.draw(
-                self._fit, self._problem, outputs, (1, count), drawing.generator(seed)
-            )
-        return self._labels.dataset(found, {"chain": [0], "draw": np.arange(count)})
-
-    def _data(self) -> dict[str, dict[str, Any]]:
-        snapshot = self._snapshot
-        return {
-            "observed_data": {
-                rv.name: self._reading.trace(rv)
-                for rv in snapshot.observed
-                if not self._needs_rows(snapshot.values[rv])
-            },
-            "constant_data": {
-                name: snapshot.value_of(name)
-                for name in snapshot.data
-                if name not in self._streamed
-            },
-        }
+        groups["sample_stats"] = {"diverging": np.zeros(shape, bool)}
+        return drawing.tree(self._fit, self._labels, groups, model.data(), shape)
 
     def predict(
         self, data: Mapping[str, Any], *, coords: Mapping[str, Any] | None = None
     ) -> Predictive:
-        """The observed variables and Deterministics at new `pm.Data` values.
+        """The observed variables and Deterministics at new data.
 
-        `coords` may add labels to a dimension: new groups, or time steps to forecast.
+        Parameters
+        ----------
+        data : dict or DataFrame
+            New values for `pm.Data` containers. No dummy response is needed.
+        coords : dict, optional
+            Labels for a dimension, which may add new groups or time steps to forecast.
+
+        Examples
+        --------
+        >>> posterior.predict({"x": [4.0]}).mean()["y"].round(2).values
+        array([7.86])
         """
-        with workers.job("Predicting"):
-            return Predictive(self._fit, data, coords, self._streamed)
+        with self._job("Predicting"):
+            return Predictive(self._fit, data, coords)
 
     def loo(self, groups: Any = None) -> Any:
         """Exact leave-one-out, or leave-group-out, in the form that `az.compare` takes.
 
-        `groups` has a label for each observation, or names a pm.Data that does.
+        Parameters
+        ----------
+        groups : array or str, optional
+            A label for each observation, or the name of a `pm.Data` that has them.
+
+        Examples
+        --------
+        >>> round(posterior.loo().elpd, 2)
+        -3.48
         """
-        self._require_rows("loo()")
-        with workers.job("Cross-validating"):
+        self._model.require_rows("loo()")
+        with self._job("Cross-validating"):
             return loo.cross_validate(self._fit, self._labels, groups)
 
     def estimator(self) -> Estimator:
-        """The posterior mean as a linear rule in the observations. Closed form only."""
-        self._require_rows("estimator()")
-        with workers.job("Building the estimator"):
+        """The posterior mean as a linear rule in the observations, if every scale is known.
+
+        Examples
+        --------
+        >>> posterior.estimator().weights.round(2)
+               y[0]  y[1]  y[2]
+        slope  0.07  0.14  0.21
+        """
+        self._model.require_rows("estimator()")
+        with self._job("Building the estimator"):
             return Estimator(self._fit, self._labels)
 
     def update(
         self, data: Mapping[str, Any], *, coords: Mapping[str, Any] | None = None
     ) -> Posterior:
-        """A new posterior, given further rows for the model's `pm.Data` containers."""
-        with workers.job("Updating"):
-            problem, streamed = updating.update(self._fit, data, coords)
-            return Posterior(Fit(problem, self._fit.asked), streamed | self._streamed)._settle()
+        """A new posterior, given further rows as well.
+
+        Parameters
+        ----------
+        data : dict or DataFrame
+            The rows, keyed by the names of `pm.Data` containers.
+        coords : dict, optional
+            Labels for a dimension that gains groups or time steps, the fitted ones included.
+
+        Examples
+        --------
+        >>> posterior.update({"x": [4.0], "response": [6.0]}).mean()["slope"].round(2).item()
+        1.72
+        """
+        with self._job("Updating"):
+            return Posterior(Fit.of(detector.updated(self._model, data, coords), self._fit.asked))
 
     def save(self, path: PathLike) -> None:
-        """Write one netCDF file, which `load` reads."""
-        with workers.job("Saving"):
-            storage.save(self._fit, self._streamed, path)
+        """Write one netCDF file, which `load` reads. It holds the model's data.
 
-    def _title(self) -> str:
-        return f"Posterior ({self.method}; estimated error {self.error:.0e} sd)"
+        Parameters
+        ----------
+        path : str or Path
+
+        Examples
+        --------
+        >>> posterior.save("posterior.nc")
+        """
+        with self._job("Saving"):
+            storage.save(self._fit, path)
 
     def _describe(self) -> tuple[str, pd.DataFrame, list[str]]:
-        sizes = {name: self._value(name).size for name in self._snapshot.main}
-        shown = [name for name, size in sizes.items() if size <= 2000]
+        sizes = {
+            name: self._model.value(name).size
+            for name in (*self._derived, *self._model.snapshot.main)
+        }
+        shown = [name for name, size in sizes.items() if size <= _LARGEST_SHOWN]
         hidden = [name for name in sizes if name not in shown]
         notes = [f"Not shown: {quoted(hidden)}. See summary()."] if hidden else []
-        return self._title(), self.summary(shown[:40]), notes
+        return title(self), self.summary(shown[:40]), notes
+
+
+def title(posterior: Posterior) -> str:
+    return f"Posterior ({posterior.method}; estimated error {posterior.error:.0e} sd)"
+
+
+def fit_of(posterior: Posterior) -> Fit:
+    """What a posterior is made of, for validation to check."""
+    return posterior._fit

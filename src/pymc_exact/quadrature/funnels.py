@@ -6,14 +6,14 @@ where the data pin the children down, these axes make a thin curved ridge of the
 
 import numpy as np
 
-from pymc_exact.quadrature.search import Mode
-from pymc_exact.quadrature.target import Target
+from pymc_exact.quadrature.newton import Mode
+from pymc_exact.quadrature.types import LogDensity
 
 _NEGLIGIBLE = 12.0  # nats
 _WIDENINGS = np.array([0.25, 0.5, 1, 2, 4])
 
 
-def is_closed(target: Target, mode: Mode, children: slice) -> bool:
+def is_closed(density: LogDensity, mode: Mode, children: slice) -> bool:
     """Whether the data pin down some non-centred axes, and leave no mass in their funnel."""
     whitened = np.linalg.inv(mode.root)[:, children]
     shrinkage = np.linalg.slogdet(whitened.T @ whitened)[1] / 2
@@ -22,7 +22,7 @@ def is_closed(target: Target, mode: Mode, children: slice) -> bool:
     neck = mode.centre.copy()
     neck[children] = 0
     # Other scales, such as the noise, may widen to take up what the children explained.
-    steps = np.eye(target.dimension)[target.logarithmic][:, None] * _WIDENINGS[:, None]
-    height = target(neck[None])[0]
-    height += (target(neck + steps).max(axis=1, initial=height) - height).sum()
-    return bool(height < mode.height - shrinkage - _NEGLIGIBLE)
+    steps = np.eye(density.dimension)[density.logarithmic][:, None] * _WIDENINGS[:, None]
+    height = density(neck[None])[0]
+    height += (density(neck + steps).max(axis=1, initial=height) - height).sum()
+    return bool(height < mode.value - shrinkage - _NEGLIGIBLE)

@@ -9,9 +9,9 @@ import numpy as np
 import scipy.ndimage
 from scipy.interpolate import make_interp_spline
 
-from pymc_exact.gaussian.arrays import Array
-from pymc_exact.quadrature.peaks import Peak
-from pymc_exact.quadrature.target import Rule, log_sum
+from pymc_exact.quadrature.profiles import Basin
+from pymc_exact.quadrature.types import Nodes, log_sum
+from pymc_exact.utils.arrays import Array
 
 _LARGEST_BOX = 2**24
 
@@ -25,7 +25,7 @@ class Map(Protocol):
 
 
 class TooLargeError(Exception):
-    """A lattice would need more nodes than it is allowed."""
+    """A grid would need more nodes than it is allowed."""
 
 
 def mesh(axes: Sequence[Array]) -> Array:
@@ -40,10 +40,10 @@ def _resampled(values: Array, matrices: Sequence[Array]) -> Array:
 
 
 class Grid(ABC):
-    """A rule for one peak, on a product grid in the coordinates z of a `Map`."""
+    """A rule for one basin, on a product grid in the coordinates z of a `Map`."""
 
-    stretch: Map
-    rule: Rule
+    mapping: Map
+    rule: Nodes
     bounds: list[tuple[float, float]]
     spacing: float
 
@@ -60,17 +60,17 @@ class Grid(ABC):
 class Hermite(Grid):
     """Gauss-Hermite: a few nodes an axis, for a density that is nearly Gaussian."""
 
-    def __init__(self, peak: Peak, count: int) -> None:
+    def __init__(self, basin: Basin, count: int) -> None:
         """`count` is for a Gaussian axis. A skewed one gets more."""
-        self.stretch, skewed = peak.nearly_gaussian
+        self.mapping, skewed = basin.nearly_gaussian
         rules = [np.polynomial.hermite_e.hermegauss(2 * count + 2 if s else count) for s in skewed]
         self.points = [points for points, _ in rules]
         z = mesh(self.points).reshape(-1, len(rules))
-        u = self.stretch(z)
-        excess = self.stretch.log_jacobian(z) + np.square(z).sum(axis=1) / 2
-        self.excess = peak.by_state(u) + excess[:, None]
+        u = self.mapping(z)
+        excess = self.mapping.log_jacobian(z) + np.square(z).sum(axis=1) / 2
+        self.excess = basin.by_state(u) + excess[:, None]
         volume = mesh([np.log(weights) for _, weights in rules]).sum(axis=-1).reshape(-1, 1)
-        self.rule = Rule.of_points(u, self.excess + volume, np.inf)
+        self.rule = Nodes.of_points(u, self.excess + volume, np.inf)
         self._weight = np.exp(log_sum(self.excess + volume, 1) - self.rule.log_total)
         self.bounds, self.spacing = [(-5.6, 5.6)] * len(rules), 0.5
 
@@ -100,11 +100,11 @@ def _axis_moments(axes: Sequence[Array], weight: Array) -> Array:
     return np.array([[z @ m, z**2 @ m / 2] for z, m in zip(axes, margins, strict=True)])
 
 
-class Lattice(Grid):
+class Trapezoid(Grid):
     """The trapezoid rule, grown outwards for as long as there is mass."""
 
-    def __init__(self, peak: Peak, stretch: Map, spacing: float, depth: float, most: int) -> None:
-        self.stretch, self.spacing, size = stretch, spacing, peak.target.dimension
+    def __init__(self, basin: Basin, mapping: Map, spacing: float, depth: float, most: int) -> None:
+        self.mapping, self.spacing, size = mapping, spacing, basin.density.dimension
         half = int(5.6 / spacing)
         if (2 * half + 1) ** size > 2 * most:
             raise TooLargeError
@@ -112,13 +112,13 @@ class Lattice(Grid):
         todo = np.linalg.norm(mesh([np.arange(-half, half + 1)] * size), axis=-1) <= half
         heights = np.full(todo.shape, np.nan)
         cells, values = [], []
-        stride = 1 if peak.target.affordable(0.01, 0, 10**6) < 30**size else round(1.4 / spacing)
+        stride = 1 if basin.density.affordable(0.01, 0, 10**6) < 30**size else round(1.4 / spacing)
         while todo.any():
             cells.append(np.argwhere(todo) + low)
             if sum(map(len, cells)) > most or heights.size > _LARGEST_BOX:
                 raise TooLargeError
             z = cells[-1] * spacing
-            values.append(peak.by_state(self.stretch(z)) + self.stretch.log_jacobian(z)[:, None])
+            values.append(basin.by_state(self.mapping(z)) + self.mapping.log_jacobian(z)[:, None])
             heights[todo] = log_sum(values[-1], 1)
             live = heights > np.nanmax(heights) - depth
             extent = np.argwhere(live)
@@ -131,7 +131,7 @@ class Lattice(Grid):
             todo = scipy.ndimage.binary_dilation(front, iterations=stride) & unseen
         every, self.values = np.concatenate(cells), np.concatenate(values)
         volume = size * np.log(spacing)
-        self.rule = Rule.of_points(self.stretch(every * spacing), self.values + volume, depth)
+        self.rule = Nodes.of_points(self.mapping(every * spacing), self.values + volume, depth)
         # The interpolant keeps to the nodes that carry the mass.
         height = log_sum(self.values, 1)
         kept = height > height.max() - 22
@@ -180,7 +180,7 @@ def place(grid: Grid, state: int | None, uniforms: Array) -> Array:
         axis[cell] + (axis[1] - axis[0]) * (shift - 0.5)
         for axis, cell, shift in zip(axes, cells, uniforms.T[1:], strict=True)
     ]
-    return grid.stretch(np.stack(z, axis=1))
+    return grid.mapping(np.stack(z, axis=1))
 
 
 BLUR = 1.1
@@ -197,4 +197,4 @@ def lines(grid: Grid, state: int | None, axis: int) -> tuple[Array, Array]:
     weight = np.moveaxis(weight, axis, -1).reshape(-1, len(axes[axis]))
     z = np.moveaxis(mesh(axes), axis, -2).reshape(*weight.shape, size)
     kept = weight.sum(axis=1) > 1e-8 * weight.sum()
-    return grid.stretch(z[kept]), weight[kept] / weight[kept].sum()
+    return grid.mapping(z[kept]), weight[kept] / weight[kept].sum()

@@ -1,62 +1,131 @@
-"""Finding every mode that matters."""
+"""Finding every mode that matters.
+
+Every mode found is a base for finding more: by rival explanations of the data, by scans along
+each axis, by swapped labels and in each discrete state. A start is judged only after climbing.
+"""
 
 import itertools
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
 from pymc_exact.errors import AccuracyError, quoted
-from pymc_exact.gaussian.arrays import Array
-from pymc_exact.quadrature.search import Mode, PriorRange, climb
-from pymc_exact.quadrature.target import Target
+from pymc_exact.quadrature.newton import Mode, PriorRange, adapt, climb
+from pymc_exact.quadrature.types import LogDensity, Terrain
+from pymc_exact.utils.arrays import Array
 
 MAX_MODES = 24
 
 _NEGLIGIBLE = 15.0  # nats, for a share of the mass or of the variance
+_DISPLACEMENT = 4.0  # on a logarithmic axis: a scale 55 times too small, whose misfit is 3,000-fold
+_ADAPTING_STEPS = 4
+_WAY_BACK = np.array([1, 0.8, 0.6, 0.4, 0.25, 0.12, 0])  # fractions of a displacement
+_AT_HOME = 0.4  # on a logarithmic axis; within so small a ratio, no scale can change its role
+_SPREAD_POINTS = 512
 
 
-def find_modes(target: Target, prior: PriorRange) -> list[Mode]:
+@dataclass(frozen=True)
+class _Effort:
+    """How much more to search where nodes are cheap. The rival explanations are always tried."""
+
+    climbing: float
+    """Seconds for climbs from points spread over the prior."""
+    scanning: float
+    """Seconds for the scans along all the axes."""
+    scan_points: tuple[int, int]
+    """The fewest and the most on one axis."""
+
+
+_EFFORT = {
+    Terrain.SCALES: _Effort(0.003, 0.002, (4, 48)),
+    Terrain.SMOOTH: _Effort(0.05, 0.03, (16, 512)),
+    Terrain.RUGGED: _Effort(0.5, 0.1, (24, 1024)),
+}
+
+
+def find_modes(density: LogDensity, prior: PriorRange, first: Mode | None = None) -> list[Mode]:
     """The modes with mass, highest first; none if the density is nowhere finite.
 
-    Every mode found is a base for finding more, until none is left unexplored.
+    `first` is where an earlier climb from the start ended.
     """
-    size, scales = target.dimension, target.only_scales
+    size, terrain = density.dimension, density.terrain
     per_climb = 4 * (size + 3) * (size + 4)
-    extra = target.affordable(0.005 if scales else 0.5, 0, 16 * per_climb) // per_climb
-    extra = min(extra, 3 * (size - 1)) if scales else max(extra, 2)
-    fractions = np.random.default_rng(0).uniform(0.05, 0.95, (size, 512))
+    most = 3 * (size - 1) if terrain == Terrain.SCALES else 16
+    extra = density.affordable(_EFFORT[terrain].climbing, 0, most * per_climb) // per_climb
+    extra = max(extra, 2) if terrain == Terrain.RUGGED else extra
+    fractions = np.random.default_rng(0).uniform(0.05, 0.95, (size, _SPREAD_POINTS))
     spread = np.stack([prior.spread(axis, fractions[axis]) for axis in range(size)], 1)
     basis = np.diag(prior.width / 2)
-    modes = climb(target, np.vstack([target.start, spread[:extra]]), basis)
+    modes = climb(
+        density,
+        np.vstack([first.centre if first else density.start, spread[:extra]]),
+        first.root if first else basis,
+    )
     if not modes:
-        modes = climb(target, spread[np.argsort(-target(spread))[:4]], basis)
+        modes = climb(density, spread[np.argsort(-density(spread))[:4]], basis)
     explored: list[Mode] = []
     while modes and modes[0].settled:
-        modes = _distinct(target, modes)
+        density = density.knowing(modes[0].value)
+        modes = _distinct(density, modes)
         if (base := next((m for m in modes if not _near(explored, m.centre)), None)) is None:
             return modes
         if len(explored) > 4 * MAX_MODES:
-            raise _too_many(target, list(range(size)))
-        starts = [*_along_axes(target, prior, base), *_swapped(target, base)]
-        if not explored and target.states > 1:
-            starts += _in_each_state(target, base)
-        if len(explored) == 1 and size > 1 and not scales:  # two modes suggest more
-            starts += list(spread[extra : 5 * extra])
+            raise _too_many(density, list(range(size)))
+        starts = [*_along_axes(density, prior, base), *_swapped(density, base)]
+        starts += _rival_explanations(density, prior, base) if size > 1 else []
+        if not explored and density.states > 1:
+            starts += _in_each_state(density, base)
+        if len(explored) == 1 and size > 1 and terrain != Terrain.SCALES:  # two suggest more
+            starts += list(spread[extra : extra + 4 * max(extra, 2)])
         explored.append(base)
         if starts := [start for start in starts if not _near(modes, start)]:
-            modes += climb(target, np.array(starts), base.root)
-            modes.sort(key=lambda mode: -mode.height)
+            modes += climb(density, np.array(starts), base.root, known=modes)
+            modes.sort(key=lambda mode: -mode.value)
     return modes[:1]
+
+
+def _rival_explanations(density: LogDensity, prior: PriorRange, mode: Mode) -> list[Array]:
+    """Starts at which some other hyperparameters explain what one of them does at a mode.
+
+    Two scales can explain the same variation, as signal or as noise, and going from one
+    explanation to the other moves both. So each axis in turn is held far out on either side,
+    while the others adapt. It is then let back, and either returns or finds a rival.
+    """
+    size, sds = density.dimension, np.linalg.norm(mode.root, axis=1)
+    held, signs = np.repeat(np.arange(size), 2), np.tile([-1.0, 1.0], size)
+    edges = np.concatenate([prior.spread(axis, np.array([0.02, 0.98])) for axis in range(size)])
+    far = np.where(density.logarithmic, _DISPLACEMENT, 8 * sds)[held]
+    far = np.maximum(far, signs * (edges - mode.centre[held]))
+    offsets = (signs * far)[:, None] * np.eye(size)[held]
+    for _ in range(4):  # come nearer while a point is beyond double precision
+        if not (lost := np.isinf(density(mode.centre + offsets))).any():
+            break
+        offsets[lost] /= 2
+    stencil = np.where(density.logarithmic, sds.clip(0.1, 0.5), sds)
+    adapted = adapt(density, mode.centre + offsets, held, stencil, _ADAPTING_STEPS)
+    lines = adapted[:, None] + (_WAY_BACK[:, None] - 1) * offsets[:, None]
+    values = density(lines)
+    # The first summit on the way back, since a higher one beyond it may be the known mode.
+    falls = np.diff(values, axis=1, append=-np.inf) < 0
+    starts = lines[np.arange(len(lines)), falls.argmax(axis=1)]
+    distance = np.abs(starts - mode.centre)[np.arange(len(held)), held]
+    away = distance > np.maximum(2 * sds, _AT_HOME * density.logarithmic)[held]
+    starts = starts[away & falls.any(axis=1)]
+    # Where the way from a start to the mode is concave, it is on that mode's own slope.
+    paths = density(mode.centre + np.linspace(0, 1, 6)[:, None] * (starts - mode.centre)[:, None])
+    slopes = np.diff(paths, axis=1)
+    own = (slopes[:, 0] < 0) & (np.diff(slopes, axis=1) < 0).all(axis=1)
+    return list(starts[~own])
 
 
 def _near(modes: list[Mode], point: Array, sds: float = 1.0) -> bool:
     return any(mode.distance(point[None])[0] < sds for mode in modes)
 
 
-def _swapped(target: Target, mode: Mode) -> list[Array]:
+def _swapped(density: LogDensity, mode: Mode) -> list[Array]:
     """The mode with two labels exchanged, in one variable or in all of its size."""
-    names, points = np.array(target.names), []
-    variables = [np.flatnonzero(names == name) for name in dict.fromkeys(target.names)]
+    names, points = np.array(density.names), []
+    variables = [np.flatnonzero(names == name) for name in dict.fromkeys(density.names)]
     for length in {len(axes) for axes in variables if len(axes) > 1}:
         alike = [axes for axes in variables if len(axes) == length]
         for group, pair in itertools.product(
@@ -69,15 +138,15 @@ def _swapped(target: Target, mode: Mode) -> list[Array]:
     if not points:
         return []
     # Only a swap that leaves the density almost as it was, or far from the mode, is news.
-    heights, distances = target(np.array(points), quick=True), mode.distance(np.array(points))
-    surprise = np.where(distances > 3, heights - mode.height + np.minimum(distances**2 / 8, 40), -1)
+    values, distances = density(np.array(points)), mode.distance(np.array(points))
+    surprise = np.where(distances > 3, values - mode.value + np.minimum(distances**2 / 8, 40), -1)
     return [points[k] for k in np.argsort(-surprise)[:6] if surprise[k] > 0]
 
 
-def _in_each_state(target: Target, mode: Mode) -> list[Array]:
+def _in_each_state(density: LogDensity, mode: Mode) -> list[Array]:
     """The peaks of those discrete states that have mass somewhere else."""
-    states = np.arange(target.states)
-    peaks = climb(target, np.tile(mode.centre, (len(states), 1)), mode.root, states)
+    states = np.arange(density.states)
+    peaks = climb(density, np.tile(mode.centre, (len(states), 1)), mode.root, states)
     apart = [mode]
     for peak in peaks:
         if _matters(peak, mode) and not _near(apart, peak.centre, 3) and len(apart) < 4 * MAX_MODES:
@@ -90,58 +159,56 @@ def _matters(mode: Mode, best: Mode) -> bool:
     return bool(reach > best.log_mass - _NEGLIGIBLE)
 
 
-def _along_axes(target: Target, prior: PriorRange, mode: Mode) -> list[Array]:
+def _along_axes(density: LogDensity, prior: PriorRange, mode: Mode) -> list[Array]:
     """Local maxima on the axes through a mode, scanned more finely where it is rough."""
-    size = target.dimension
-    if target.only_scales:
-        count = target.affordable(0.002 / size, 4, 48)
-    else:
-        count = target.affordable(0.1 / size, 24, 1024)
-    finest = target.affordable(20, 2048, 2**17)
+    size = density.dimension
+    effort, scales = _EFFORT[density.terrain], density.terrain == Terrain.SCALES
+    count = density.affordable(effort.scanning / size, *effort.scan_points)
+    finest = density.affordable(20, 2048, 2**17)
     sds = np.linalg.norm(mode.root, axis=1)
     axes, found = list(range(size)), []
     while axes:
         lines = []
         for axis in axes:
             centre = mode.centre[axis]
-            rungs: Any = np.geomspace(8 * sds[axis], 16, 3) if target.logarithmic[axis] else []
-            if not target.only_scales:
+            rungs = list(np.geomspace(8 * sds[axis], 16, 3)) if density.logarithmic[axis] else []
+            if not scales:
                 rungs = [*rungs, *sds[axis] * 2.0 ** np.arange(1, 8), abs(2 * centre)]
             around = centre + np.concatenate([np.negative(rungs), [0], rungs])
             across = prior.spread(axis, (np.arange(count) + 0.5) / count)
             lines.append(np.tile(mode.centre, (len(around) + count, 1)))
             lines[-1][:, axis] = np.sort(np.concatenate([around, across]))
-        heights = np.split(target(np.vstack(lines), quick=True), np.cumsum([len(x) for x in lines]))
+        values = np.split(density(np.vstack(lines)), np.cumsum([len(x) for x in lines]))
         rough = []
-        for axis, line, height in zip(axes, lines, heights, strict=False):
-            peaks = _peaks(height)
-            peaks = peaks[height[peaks] > mode.height - 1e7]  # lower ones are rounding noise
+        for axis, line, value in zip(axes, lines, values, strict=False):
+            peaks = _local_maxima(value)
+            peaks = peaks[value[peaks] > mode.value - 1e7]  # lower ones are rounding noise
             if len(peaks) > max(3, count / 12):
                 rough.append(axis)
                 continue
             peaks = peaks[mode.distance(line[peaks]) > 1]
-            reach = height[peaks] + 2 * np.log1p(mode.distance(line[peaks]))
+            reach = value[peaks] + 2 * np.log1p(mode.distance(line[peaks]))
             found += list(zip(reach, line[peaks], strict=True))
         axes, count = rough, 4 * count
         if axes and count > finest:
-            raise _too_many(target, axes)
+            raise _too_many(density, axes)
     found.sort(key=lambda pair: -pair[0])
-    close = sum(reach > mode.height - _NEGLIGIBLE - 3 for reach, _ in found)
+    close = sum(reach > mode.value - _NEGLIGIBLE - 3 for reach, _ in found)
     # A low peak on a line may lead to a high one off it.
-    low = [pair for pair in found[close:] if pair[0] > mode.height - 200 or not target.only_scales]
+    low = [pair for pair in found[close:] if pair[0] > mode.value - 200 or not scales]
     return [point for _, point in found[: min(close, 4 * MAX_MODES)] + low[:3]]
 
 
-def _peaks(height: Array) -> Array:
+def _local_maxima(value: Array) -> Array:
     """Interior or end points that stand above both neighbours by more than noise."""
-    padded = np.concatenate([[-np.inf], height, [-np.inf]])
+    padded = np.concatenate([[-np.inf], value, [-np.inf]])
     lower, higher = np.minimum(padded[:-2], padded[2:]), np.maximum(padded[:-2], padded[2:])
-    noise = 1e-4 + 1e-6 * (height.max() - height)
-    inside = np.isfinite(lower) | (height > higher + noise)
-    return np.flatnonzero((height >= higher) & (height > lower + noise) & inside)
+    noise = 1e-4 + 1e-6 * (value.max() - value)
+    inside = np.isfinite(lower) | (value > higher + noise)
+    return np.flatnonzero((value >= higher) & (value > lower + noise) & inside)
 
 
-def _distinct(target: Target, modes: list[Mode]) -> list[Mode]:
+def _distinct(density: LogDensity, modes: list[Mode]) -> list[Mode]:
     """Drop repeats, shoulders of another mode, and modes too light to matter."""
     kept = modes[:1]
     for mode in modes[1:]:
@@ -152,18 +219,18 @@ def _distinct(target: Target, modes: list[Mode]) -> list[Mode]:
         path = np.linspace(nearest.centre, mode.centre, 9)[1:-1]
         # A spike on a broad mode has no dip before it, but is too narrow to be a shoulder.
         if (
-            target(path).min() < mode.height - 1
+            density(path).min() < mode.value - 1
             or abs(np.linalg.slogdet(np.linalg.solve(nearest.root, mode.root))[1]) > 3
         ):
             kept.append(mode)
         if len(kept) > MAX_MODES:
             scatter = np.ptp([m.centre for m in kept], axis=0)
-            raise _too_many(target, [int(np.argmax(scatter / np.diag(mode.root)))])
+            raise _too_many(density, [int(np.argmax(scatter / np.diag(mode.root)))])
     return kept
 
 
-def _too_many(target: Target, axes: list[int]) -> AccuracyError:
-    names = quoted(target.names[axis] for axis in axes)
+def _too_many(density: LogDensity, axes: list[int]) -> AccuracyError:
+    names = quoted(density.names[axis] for axis in axes)
     return AccuracyError(
         f"The posterior of {names} has too many separate peaks to integrate reliably. "
         "Narrow its prior to the range that is plausible, or fix it with pm.do."

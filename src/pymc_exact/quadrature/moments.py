@@ -5,11 +5,11 @@ from functools import cached_property
 
 import numpy as np
 
-from pymc_exact.gaussian.arrays import EPS, Array
-from pymc_exact.quadrature.target import REPLICATES, Rule
+from pymc_exact.quadrature.types import REPLICATES, Nodes
+from pymc_exact.utils.arrays import EPS, Array
 
 type Gaps = tuple[Array, Array, float]
-type Endless = Array
+type Divergent = Array
 """(3, quantities): whether the upper half, lower half and square have no expectation."""
 
 
@@ -17,12 +17,13 @@ type Endless = Array
 class Moments:
     """Some quantities, each Gaussian given θ. Conditional arrays are (quantities, nodes)."""
 
-    rule: Rule
+    rule: Nodes
     means: Array
     variances: Array
     error: float = 0.0
 
     def __post_init__(self) -> None:
+        self._given = self.means, self.variances
         self._average()
         self.overflowed = ~np.isfinite(self.mean), ~np.isfinite(self.sd)
         if self.overflowed[1].any():  # enough to show that a moment diverges, if it does
@@ -31,6 +32,11 @@ class Moments:
             self.means = self.means.clip(-most, most)
             self.variances = self.variances.clip(0, most**2)
             self._average()
+
+    def exact(self) -> Moments:
+        """For a single node, whose own moments stand even if they are infinite."""
+        self.mean, self.sd = self._given[0][:, 0], np.sqrt(self._given[1][:, 0].clip(0))
+        return self
 
     def _average(self) -> None:
         weight = self.rule.weight
@@ -62,7 +68,7 @@ class Moments:
 
     def scatter(self) -> Gaps:
         """As `gaps`, as three standard errors between a randomised rule's replicates."""
-        copies = self.rule.copies
+        copies = self.rule.replicates
         weights = copies * self.rule.weight[:, None]
         totals, factor = weights.sum(axis=0), 3 / np.sqrt(REPLICATES - 1)
         means = self.means @ weights - np.outer(self.mean, totals)
@@ -73,29 +79,31 @@ class Moments:
             factor * float(totals.std()),
         )
 
-    def rim_shares(self) -> tuple[Array, Array]:
+    def boundary_shares(self) -> tuple[Array, Array]:
         """The outermost nodes' share of the first and of the second absolute moment."""
-        rim, weight = self.rule.rim, self.rule.weight
-        if not rim.any():
+        boundary, weight = self.rule.boundary, self.rule.weight
+        if not boundary.any():
             return np.zeros(len(self.mean)), np.zeros(len(self.mean))
-        second = self._squares(weight * rim) / self.unit**2
+        second = self._squares(weight * boundary) / self.unit**2
         first = np.zeros(len(second))
         heavy = np.flatnonzero(second > 1e-6)
         sizes = np.abs(self.means[heavy] - self.mean[heavy, None]) + np.sqrt(self.variances[heavy])
-        first[heavy] = sizes @ (weight * rim) / (sizes @ weight)
+        first[heavy] = sizes @ (weight * boundary) / (sizes @ weight)
         return first, second
 
-    def largest(self, gaps: Gaps, endless: Endless) -> float:
+    def largest(self, gaps: Gaps, divergent: Divergent) -> float:
         """The largest gap among the moments that exist."""
-        (of_mean, of_sd, of_total), (above, below, square) = gaps, endless
+        (of_mean, of_sd, of_total), (above, below, square) = gaps, divergent
         if square.any():  # measure those means by a width that exists
             widths = np.abs(self.means - self.mean[:, None]) + np.sqrt(self.variances)
             of_mean = np.where(square, of_mean * self.unit / (widths @ self.rule.weight), of_mean)
-        of_mean, of_sd = map(np.where, self.overflowed, (np.inf, np.inf), (of_mean, of_sd))
+        of_mean, of_sd = map(
+            np.where, self.overflowed, (np.inf, np.inf), (of_mean, of_sd), strict=True
+        )
         return float(np.concatenate([of_mean[~(above | below)], of_sd[~square], [of_total]]).max())
 
-    def mark(self, endless: Endless) -> None:
+    def mark(self, divergent: Divergent) -> None:
         """Replace the moments that do not exist."""
-        above, below, square = endless
+        above, below, square = divergent
         self.sd[square] = np.inf
         self.mean[above], self.mean[below], self.mean[above & below] = np.inf, -np.inf, np.nan

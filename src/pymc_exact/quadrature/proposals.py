@@ -6,10 +6,8 @@ import numpy as np
 from scipy.interpolate import PchipInterpolator
 from scipy.special import gammaincinv, gammaln, ndtr, ndtri
 
-from pymc_exact.gaussian.arrays import Array
-from pymc_exact.gaussian.factor import LOG_2PI
-from pymc_exact.quadrature.peaks import Peak
-from pymc_exact.quadrature.target import log_sum
+from pymc_exact.quadrature.profiles import Basin
+from pymc_exact.utils.arrays import LOG_2PI, Array, log_sum
 
 _FREEDOM = 8
 _Z = np.linspace(-9, 9, 361)
@@ -31,7 +29,7 @@ def _features(v: Array, rate: float) -> Array:
 
 
 @dataclass(frozen=True)
-class Warp:
+class TransportMap:
     """u = centre + root @ v, where v[k] = curve(z[k])·exp(funnel[k] @ z) + trend[k] @ f(v).
 
     `funnel` and `trend` use only earlier axes, whose features f are v and exp(rate·v). So
@@ -62,12 +60,12 @@ class Warp:
         return u, volume.sum(axis=1) + np.linalg.slogdet(self.root)[1]
 
     @classmethod
-    def from_profiles(cls, peak: Peak) -> Warp:
+    def from_profiles(cls, basin: Basin) -> TransportMap:
         """Exact when the whitened axes are independent."""
-        size = peak.target.dimension
-        reach = peak.reach(np.linspace(0, 5.6, 15))
+        size = basin.density.dimension
+        reach = basin.reach(np.linspace(0, 5.6, 15))
         steps = np.concatenate([-reach[:, 1, :0:-1], reach[:, 0]], axis=1)
-        heights = peak.along(np.repeat(np.arange(size), steps.shape[1]), steps.ravel())
+        heights = basin.along(np.repeat(np.arange(size), steps.shape[1]), steps.ravel())
         curves = []
         for step, height in zip(steps, heights.reshape(steps.shape), strict=True):
             step = step + 1e-9 * np.arange(len(step))
@@ -76,10 +74,10 @@ class Warp:
             mass = np.exp(log_density((fine[1:] + fine[:-1]) / 2)) * np.diff(fine)
             levels = np.concatenate([[0], mass.cumsum() / mass.sum()])
             curves.append(_curve(_KNOTS, np.interp(ndtr(_KNOTS), levels, fine), size))
-        return cls(peak.mode.centre, peak.mode.root, np.array(curves), np.zeros((size, size)))
+        return cls(basin.mode.centre, basin.mode.root, np.array(curves), np.zeros((size, size)))
 
     @classmethod
-    def from_points(cls, u: Array, weight: Array, logarithmic: Array) -> Warp:
+    def from_points(cls, u: Array, weight: Array, logarithmic: Array) -> TransportMap:
         """Fitted to weighted points, one axis after another."""
         size, effective = u.shape[1], 1 / (weight @ weight)
         # The axes that best predict the spread of others go first.
@@ -90,7 +88,7 @@ class Warp:
         sds, rates = sds[:size], np.where(logarithmic, sds[:size], 0).clip(0.05, 4)
         sequence = np.argsort(influence.sum(axis=0) - influence.sum(axis=1) - rates / 2)
         v, rates = (gaps / sds).T[sequence], rates[sequence]
-        features = np.concatenate([np.ones((1, len(u))), *map(_features, v, rates)])
+        features = np.concatenate([np.ones((1, len(u))), *map(_features, v, rates, strict=True)])
         cross, trend = (features * weight) @ features.T, np.zeros((size, 2 * size))
         # A little shrinkage, since few points may carry the weight.
         cross += np.diag(
@@ -117,8 +115,8 @@ class Warp:
 
 
 @dataclass(frozen=True)
-class Blend:
-    """A mixture of Student t's, for whatever shape a `Warp` leaves in z."""
+class StudentMixture:
+    """A mixture of Student t's, for whatever shape a `TransportMap` leaves in z."""
 
     shares: Array
     centres: Array
@@ -151,7 +149,7 @@ class Blend:
         return parts + (constant + np.log(self.shares) - np.linalg.slogdet(self.roots)[1])[:, None]
 
     @classmethod
-    def fit(cls, z: Array, weight: Array, rng: np.random.Generator) -> Blend:
+    def fit(cls, z: Array, weight: Array, rng: np.random.Generator) -> StudentMixture:
         """By weighted EM, with one wide component added to bound the weights."""
         # Thin out the light points, without bias, so that a fit stays quick.
         chance = np.minimum(1, weight * 12_000)
@@ -162,9 +160,9 @@ class Blend:
         centre, covariance = weight @ z, np.atleast_2d(np.cov(z.T, aweights=weight))
         whole = np.linalg.cholesky(covariance)
         seeds = z[rng.choice(len(z), count, p=np.sqrt(weight) / np.sqrt(weight).sum())]
-        blend = cls(np.full(count, 1 / count), seeds, np.tile(whole, (count, 1, 1)))
+        mixture = cls(np.full(count, 1 / count), seeds, np.tile(whole, (count, 1, 1)))
         for _ in range(10):
-            parts = blend._parts(z)
+            parts = mixture._parts(z)
             owned = np.exp(parts - log_sum(parts, 0)) * weight + 1e-300
             shares = owned.sum(axis=1)
             centres, roots = owned @ z / shares[:, None], []
@@ -175,28 +173,28 @@ class Blend:
                 roots.append(
                     np.linalg.cholesky((1 - doubt) * own * 0.9 + (doubt + 1e-9) * covariance)
                 )
-            blend = cls(shares / shares.sum(), centres, np.array(roots))
-        shares = np.sqrt(blend.shares) + 8 * blend.shares
+            mixture = cls(shares / shares.sum(), centres, np.array(roots))
+        shares = np.sqrt(mixture.shares) + 8 * mixture.shares
         return cls(
             np.append(0.95 * shares / shares.sum(), 0.05),
-            np.vstack([blend.centres, centre]),
-            np.concatenate([blend.roots, 1.5 * whole[None]]),
+            np.vstack([mixture.centres, centre]),
+            np.concatenate([mixture.roots, 1.5 * whole[None]]),
         )
 
 
 @dataclass(frozen=True)
 class Proposal:
-    """A warp of standard normal z, or of a blend."""
+    """A transport of standard normal z, or of a mixture."""
 
-    warp: Warp
-    blend: Blend | None = None
+    transport: TransportMap
+    mixture: StudentMixture | None = None
 
     def __call__(self, uniform: Array) -> tuple[Array, Array, Array]:
         """Points as z and as u, and minus the log density of u."""
-        if self.blend:
-            z, density = self.blend(uniform)
+        if self.mixture:
+            z, density = self.mixture(uniform)
         else:
             z = ndtri(uniform[:, :-2])
             density = -(z**2 + LOG_2PI).sum(axis=1) / 2
-        u, jacobian = self.warp(z)
+        u, jacobian = self.transport(z)
         return z, u, jacobian - density

@@ -5,13 +5,13 @@ from functools import cached_property
 
 import numpy as np
 
-from pymc_exact.gaussian.arrays import Array
-from pymc_exact.quadrature.moments import Endless
-from pymc_exact.quadrature.peaks import improper
-from pymc_exact.quadrature.search import Mode, PriorRange
-from pymc_exact.quadrature.target import Rule, Target
+from pymc_exact.quadrature.moments import Divergent
+from pymc_exact.quadrature.newton import Mode, PriorRange
+from pymc_exact.quadrature.profiles import improper
+from pymc_exact.quadrature.types import LogDensity, Nodes
+from pymc_exact.utils.arrays import Array
 
-type Quantities = Callable[[Rule], tuple[Array, Array]]
+type Quantities = Callable[[Nodes], tuple[Array, Array]]
 """Conditional means and variances of some quantities at a rule's nodes."""
 
 type Function = Callable[[Array, Array], Array]
@@ -19,9 +19,10 @@ type Function = Callable[[Array, Array], Array]
 
 ALL_EXIST = np.zeros((3, 1), bool)
 
-_FOLDS = np.array([13.0, 17.0])
+_FOLDS = np.array([13.0, 17.0])  # log distances at which a tail is in its asymptotic form
 _FARTHEST = np.array([300.0, 304.0])  # only a prior can be evaluated here
-_RUNG = 0.5
+_RUNG = 0.5  # between the log distances of a ladder
+_LEVEL = -0.04  # the fall between two distant nodes, above which an integral diverges
 
 
 class Tails:
@@ -31,20 +32,20 @@ class Tails:
     a moment outgrows it.
     """
 
-    def __init__(self, target: Target, prior: PriorRange, mode: Mode) -> None:
-        self.target, self.centre, size = target, mode.centre, target.dimension
+    def __init__(self, density: LogDensity, prior: PriorRange, mode: Mode) -> None:
+        self.density, self.centre, size = density, mode.centre, density.dimension
         self.axes, self.signs = np.repeat(np.arange(size), 2), np.tile([1.0, -1.0], size)
         width = np.maximum(np.linalg.norm(mode.root, axis=1), prior.width)
-        self.width = np.maximum(width, np.abs(mode.centre - target.start))[self.axes, None]
-        self.volume = np.where(target.logarithmic[self.axes, None], 0, _FOLDS)
+        self.width = np.maximum(width, np.abs(mode.centre - density.start))[self.axes, None]
+        self.volume = np.where(density.logarithmic[self.axes, None], 0, _FOLDS)
         self.state = np.full(4 * size, prior.state)
         points = self._points(np.append(_FOLDS, _FARTHEST)).reshape(-1, size)
-        heights = target.log_prior(points, np.tile(self.state, 2)).reshape(-1, 2, 2)
+        heights = density.log_prior(points, np.tile(self.state, 2)).reshape(-1, 2, 2)
         near, far = np.diff(heights)[:, :, 0].T / 4 + np.diff(self.volume).T / 4
         self.light = (near < -50) | (np.isfinite(far) & (far < np.minimum(2 * near, -1e-3)))
         """The sides where the prior falls faster than any power."""
         self.slope = np.where(self.light, -np.inf, near)
-        self.grows = self._growth(target.natural) > 0.75
+        self.grows = self._growth(density.natural) > 0.75
         heavy = (self.slope > -0.02) | (self.grows & (self.slope > -2.5))
         self.heavy = self._pairs(heavy, -4 * 4.5)[1]
 
@@ -61,45 +62,75 @@ class Tails:
 
     def _points(self, folds: Array) -> Array:
         """(sides, folds, axes), at distances of about exp(folds) in the natural value."""
-        axes, signs, start = self.axes, self.signs, self.target.start
+        axes, signs, start = self.axes, self.signs, self.density.start
         edge = signs * np.maximum(signs * self.centre[axes], signs * start[axes])
-        steps = np.where(self.target.logarithmic[axes, None], folds, self.width * np.exp(folds))
+        steps = np.where(self.density.logarithmic[axes, None], folds, self.width * np.exp(folds))
         u = np.tile(self.centre, (len(axes), len(folds), 1))
         u[np.arange(len(axes)), :, axes] = edge[:, None] + signs[:, None] * steps
         return u
 
-    def _pairs(self, chosen: Array, steepest: float) -> tuple[Array, Rule]:
+    def _pairs(self, chosen: Array, steepest: float) -> tuple[Array, Nodes]:
         """Those of some sides whose density falls by less than `steepest`, and their nodes."""
-        target, sides = self.target, np.flatnonzero(chosen)
+        density, sides = self.density, np.flatnonzero(chosen)
         u = self._points(_FOLDS)[sides]
-        heights = target.by_state(u.reshape(-1, target.dimension))
-        heights = heights.reshape(len(sides), 2, target.states)
+        heights = density.by_state(u.reshape(-1, density.dimension))
+        heights = heights.reshape(len(sides), 2, density.states)
         state = heights[:, 1].argmax(axis=1)
         heights = heights[np.arange(len(sides)), :, state] + self.volume[sides]
-        for side in sides[np.diff(heights)[:, 0] > -0.04]:
-            raise improper(target, np.eye(target.dimension)[self.axes[side]] * self.signs[side])
+        for side in sides[np.diff(heights)[:, 0] > _LEVEL]:
+            raise improper(density, np.eye(density.dimension)[self.axes[side]] * self.signs[side])
         kept = np.diff(heights)[:, 0] > steepest
-        u, state = u[kept].reshape(-1, target.dimension), np.repeat(state[kept], 2)
-        return sides[kept], Rule(u, state, heights[kept].ravel(), np.zeros(len(state), bool))
+        u, state = u[kept].reshape(-1, density.dimension), np.repeat(state[kept], 2)
+        return sides[kept], Nodes(u, state, heights[kept].ravel(), np.zeros(len(state), bool))
 
     @cached_property
-    def _unbounded(self) -> tuple[Array, Rule]:
+    def _unbounded(self) -> tuple[Array, Nodes]:
         return self._pairs(self.grows, -np.inf)
 
-    def outgrown(self, functions: Sequence[Function]) -> Rule:
+    def outgrown(self, functions: Sequence[Function]) -> Nodes:
         """Like `heavy`, on the sides where some functions of θ may outgrow the prior."""
         growth = np.max([self._growth(function) for function in functions], axis=0)
         sides = (growth > 0.01) & (2 * growth + self.slope > -0.5)
         return self._pairs(sides, -8 * float(growth.max()) - 2)[1]
 
-    def of_exponentials(self, exponents: Quantities) -> Endless:
+    def of_exponentials(self, exponents: Quantities) -> Divergent:
         """For the exponentials of quantities that are Gaussian given θ."""
         far = self._unbounded[1]
         means, variances = exponents(far) if len(far) else np.zeros((2, 1, 0))
         above = _outgrows(far, means + variances / 2)
         return np.array([above, np.zeros_like(above), _outgrows(far, 2 * (means + variances))])
 
-    def of_overflows(self, function: Function) -> Endless:
+    def depth_needed(
+        self, log_moments: Callable[[Nodes], Array], divergent: Divergent, negligible: float
+    ) -> float:
+        """How far below the mode, in nats, some moments that exist still have weight.
+
+        That of an exponential may fall away from the mode, and then rise again up to a prior's
+        bound. `log_moments` gives the first and second, (2, quantities, nodes).
+        """
+        folds = np.arange(-_FOLDS[0], _FOLDS[0], _RUNG)
+        size = self.density.dimension
+        steps = np.where(
+            self.density.logarithmic[:, None], folds, self.width[::2] * np.sinh(folds / 3)
+        )
+        u = (self.centre + steps[:, :, None] * np.eye(size)[:, None]).reshape(-1, size)
+        values = self.density.by_state(u)
+        possible = np.isfinite(values).any(axis=1)
+        u, state, values = (
+            u[possible],
+            values.argmax(axis=1)[possible],
+            values.max(axis=1)[possible],
+        )
+        terms = values + log_moments(Nodes.equal(u, state))
+        exist = ~np.stack([divergent[:2].any(axis=0), divergent[2]])
+        matters = (
+            (terms > terms[..., [values.argmax()]] + np.log(negligible))
+            & exist[..., None]
+            & (terms < np.inf)
+        )
+        return float(np.where(matters.any(axis=(0, 1)), values.max() - values, 0).max())
+
+    def of_overflows(self, function: Function) -> Divergent:
         """For functions of θ that overflow before the distant nodes.
 
         Their logs are extrapolated as powers, from the last three rungs of a ladder. That is
@@ -121,7 +152,7 @@ class Tails:
         return found
 
 
-def of_powers(far: Rule, quantities: Quantities) -> Endless:
+def of_powers(far: Nodes, quantities: Quantities) -> Divergent:
     """What some distant pairs show of quantities that grow no faster than a power."""
     if not len(far):
         return ALL_EXIST
@@ -133,6 +164,6 @@ def of_powers(far: Rule, quantities: Quantities) -> Endless:
     return np.array([_outgrows(far, np.log(s)) for s in (*sizes, means**2 + variances)])
 
 
-def _outgrows(far: Rule, logs: Array) -> Array:
+def _outgrows(far: Nodes, logs: Array) -> Array:
     terms = (logs + far.log_weight).reshape(len(logs), len(far) // 2, 2)
-    return (np.diff(terms)[:, :, 0] > -0.04).any(axis=1)
+    return (np.diff(terms)[:, :, 0] > _LEVEL).any(axis=1)

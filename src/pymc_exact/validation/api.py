@@ -3,20 +3,18 @@
 import time
 from typing import Any
 
-import pymc as pm
+import numpy as np
 
-from pymc_exact import workers
-from pymc_exact.detector.frontends import as_reported, pymc_model
-from pymc_exact.detector.reading import Reading
-from pymc_exact.detector.snapshot import Snapshot
+from pymc_exact.api import solve
+from pymc_exact.detector import CompiledModel, as_reported, pymc_model, take_snapshot
 from pymc_exact.errors import InvalidModelError, quoted
-from pymc_exact.posterior import draws
-from pymc_exact.posterior.api import solve
 from pymc_exact.posterior.draws import Seed
-from pymc_exact.posterior.posterior import Posterior
+from pymc_exact.posterior.posterior import Posterior, fit_of
+from pymc_exact.utils import parallel
 from pymc_exact.validation.comparison import compare
 from pymc_exact.validation.density import check_density
 from pymc_exact.validation.result import Validation
+from pymc_exact.validation.starts import sample_apart
 
 
 def validate(
@@ -43,6 +41,16 @@ def validate(
     **sample_kwargs
         For `pm.sample`, such as `draws` or `nuts_sampler` ("pymc", the default, or
         "nutpie").
+
+    Returns
+    -------
+    Validation
+        Its `verdict` is "agree", "disagree" or "inconclusive".
+
+    Examples
+    --------
+    >>> pe.validate(model, mcmc=False).verdict
+    'agree'
     """
     if sample_kwargs and (idata is not None or not mcmc):
         raise TypeError(f"No sampler is run, so {quoted(sample_kwargs)} would have no effect")
@@ -51,36 +59,33 @@ def validate(
     seed = (
         random_seed
         if isinstance(random_seed, int)
-        else int(draws.generator(random_seed).integers(2**30))
+        else int(np.random.default_rng(random_seed).integers(2**30))
     )
     if posterior is None:
         start = time.perf_counter()
         posterior = solve(plain if model is None else model, progressbar=progressbar)
         seconds["exact"] = time.perf_counter() - start
     _require_same_unknowns(plain, posterior)
-    with workers.job("Checking the density", progressbar):
-        density = check_density(plain, posterior._fit, draws.generator(seed))
+    with parallel.job("Checking the density", progressbar):
+        density = check_density(plain, fit_of(posterior), np.random.default_rng(seed))
     sampler = None if idata is None else "the given draws"
     if idata is None and mcmc:
-        options = {"nuts_sampler": "pymc", "chains": 4, "cores": workers.cores()} | sample_kwargs
+        options = {"nuts_sampler": "pymc", "chains": 4, "cores": parallel.cores()} | sample_kwargs
         sampler = f"NUTS ({options['nuts_sampler']})"
         if plain.discrete_value_vars:  # only PyMC can mix NUTS with another step
             options["nuts_sampler"], sampler = "pymc", "PyMC's steps for discrete unknowns"
         options.setdefault("compute_convergence_checks", False)
         start = time.perf_counter()
-        idata = as_reported(model, pm.sample(model=plain, random_seed=seed, **options))
+        idata = as_reported(model, sample_apart(plain, fit_of(posterior), seed, options))
         seconds["sampler"] = time.perf_counter() - start
-    with workers.job("Comparing", progressbar):
+    with parallel.job("Comparing", progressbar):
         comparison = None if idata is None else compare(posterior, idata, seed)
     return Validation(plain, posterior, density, comparison, idata, sampler, seconds, seed)
 
 
 def _require_same_unknowns(model: Any, posterior: Posterior) -> None:
-    from_model = Reading(Snapshot(model)).unknowns
-    shapes = [
-        {(name, unknown.value.shape) for name, unknown in unknowns.items()}
-        for unknowns in (from_model, posterior._reading.unknowns)
-    ]
+    models = CompiledModel.of(take_snapshot(model, lasting=False)), fit_of(posterior).model
+    shapes = [{(name, value.shape) for name, value in one.unknowns.items()} for one in models]
     if differing := sorted(shapes[0] ^ shapes[1]):
         raise InvalidModelError(
             "The posterior and the model differ in the unknowns "
@@ -89,7 +94,18 @@ def _require_same_unknowns(model: Any, posterior: Posterior) -> None:
 
 
 def assert_agrees(model: Any = None, **options: Any) -> Validation:
-    """For test suites: `validate`, seeded, and an AssertionError unless it says "agree"."""
+    """For test suites: `validate`, seeded, and an AssertionError unless it says "agree".
+
+    Parameters
+    ----------
+    model : pm.Model or bambi.Model, optional
+    **options
+        For `validate`.
+
+    Examples
+    --------
+    >>> result = pe.assert_agrees(model, mcmc=False)
+    """
     __tracebackhide__ = True
     options.setdefault("random_seed", 0)
     if options.get("idata") is None and options.get("mcmc", True):

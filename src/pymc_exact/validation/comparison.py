@@ -9,16 +9,18 @@ import xarray as xr
 from arviz_stats.base import array_stats
 from scipy import stats
 
-from pymc_exact import workers
 from pymc_exact.errors import InvalidModelError, quoted
-from pymc_exact.gaussian.arrays import Array
 from pymc_exact.posterior.posterior import Posterior
+from pymc_exact.utils import parallel
+from pymc_exact.utils.arrays import Array
 
 FALSE_ALARMS = 0.005
 MAX_R_HAT = 1.02
 MIN_ESS = 200
 
 _TAIL = 0.05
+_RESOLUTION = 1e-14  # an sd, relative to the mean, below which a scalar counts as constant
+_CUTS = np.linspace(0.03, 0.97, 9)  # quantiles of a discrete scalar at which it is compared
 _REFERENCE_DRAWS = 4000
 _MOST_PAIRED = 1000  # scalars searched for correlations
 _PAIRS = 100
@@ -49,6 +51,8 @@ class Comparison:
         found = [f"{self.divergences:,} divergences"] if self.divergences else []
         if (r_hat > MAX_R_HAT).any():
             found.append(f"R-hat of {r_hat.max():.3f} for '{r_hat.idxmax()}'")
+        if not self.tests:
+            found.append("nothing that could be compared")
         if not (ess >= MIN_ESS).all():
             ess = ess.fillna(0)
             found.append(f"only {ess.min():.0f} effective draws of '{ess.idxmin()}'")
@@ -76,14 +80,14 @@ def _aligned(sampled: xr.Dataset, exact: xr.Dataset) -> xr.Dataset:
             )
         for dim in set(mean.dims) & set(draws.indexes):
             if mean.indexes[dim].is_unique and set(draws.indexes[dim]) == set(mean.indexes[dim]):
-                draws = draws.sel({dim: mean.indexes[dim].to_numpy()})
+                draws = draws.isel({dim: draws.indexes[dim].get_indexer_for(mean.indexes[dim])})
         aligned[name] = draws.variable
     return xr.Dataset(aligned)
 
 
 def _ess(draws: Array, method: str = "mean") -> Array:
-    parts = workers.pieces(len(draws), 64)
-    found = workers.run(lambda at: array_stats.ess(draws[at], method=method), parts)
+    parts = parallel.pieces(len(draws), 64)
+    found = parallel.run(lambda at: array_stats.ess(draws[at], method=method), parts)
     return np.concatenate([np.zeros(0), *found])
 
 
@@ -116,7 +120,15 @@ def compare(posterior: Posterior, idata: Any, seed: int) -> Comparison:
     own = posterior.sample(count, chains=2, random_seed=seed, var_names=names)["posterior"].dataset
     reference = flatten(own, names, ("chain", "draw"))
     discrete = np.repeat([own[k].dtype.kind != "f" for k in names], [exact[k].size for k in names])
-    varies = sd > 1e-9 * np.abs(np.nan_to_num(mean, posinf=0, neginf=0))
+    varies = sd > _RESOLUTION * np.abs(np.nan_to_num(mean, posinf=0, neginf=0))
+    # Measured from the exact median, since a mean that is large beside its sd spoils the sums.
+    origin = np.median(reference, axis=(1, 2))
+    given, draws, reference = (
+        draws,
+        draws - origin[:, None, None],
+        reference - origin[:, None, None],
+    )
+    mean, low, high = mean - origin, low - origin, high - origin
     slack = max(posterior.error, 1e-6)
 
     sampled_mean, sampled_sd = draws.mean(axis=(1, 2)), draws.std(axis=(1, 2))
@@ -133,20 +145,28 @@ def compare(posterior: Posterior, idata: Any, seed: int) -> Comparison:
         _share_scores(inside, _TAIL, 25 * slack**2 + 1e-5)
         for inside in (draws < low[:, None, None], draws > high[:, None, None])
     ]
+    z_tail = np.where(np.abs(tails[0]) > np.abs(tails[1]), *tails)
+    z_tail[discrete], cuts = _discrete_scores(
+        posterior,
+        summary.index[discrete],
+        given[discrete],
+        reference[discrete] + origin[discrete, None, None],
+        slack,
+    )
+    # A scalar that cannot vary must be met exactly.
+    astray = ~varies & (np.abs(sampled_mean - mean) > 1e3 * _RESOLUTION * np.abs(origin) + 1e-9)
     # With a very heavy tail, the sample moments have no usable error.
     light = np.isfinite(sd) & varies
     r_hat = array_stats.rhat(draws) if draws.shape[1] > 1 else np.full(len(mean), np.nan)
     table = pd.DataFrame(
         {
-            "exact_mean": mean,
-            "sampled_mean": sampled_mean,
-            "z_mean": np.where(light, z_mean, np.nan),
+            "exact_mean": mean + origin,
+            "sampled_mean": sampled_mean + origin,
+            "z_mean": np.where(light, z_mean, np.where(astray, np.inf, np.nan)),
             "exact_sd": sd,
             "sampled_sd": sampled_sd,
             "z_sd": np.where(light & ~discrete & (kurtosis < 30), z_sd, np.nan),
-            "z_tail": np.where(
-                varies & ~discrete, np.where(np.abs(tails[0]) > np.abs(tails[1]), *tails), np.nan
-            ),
+            "z_tail": np.where(varies, z_tail, np.nan),
             "ess_bulk": np.where(varies, _ess(draws, "bulk"), draws[0].size),
             "r_hat": np.where(varies, r_hat, np.nan),
         },
@@ -156,12 +176,34 @@ def compare(posterior: Posterior, idata: Any, seed: int) -> Comparison:
     paired = np.flatnonzero(varies & ~discrete)
     paired = np.sort(paired[np.argsort(sizes[paired], kind="stable")[:_MOST_PAIRED]])
     joint = _joint_scores(draws[paired], reference[paired], summary.index[paired])
-    tests = int(table[["z_mean", "z_sd", "z_tail", "z_tail"]].notna().to_numpy().sum()) + len(joint)
+    tests = (
+        int(table[["z_mean", "z_sd", "z_tail", "z_tail"]].notna().to_numpy().sum())
+        + len(joint)
+        + cuts
+    )
     # Student's t allows for the effective sample sizes being estimates.
     threshold = float(stats.t.isf(FALSE_ALARMS / (2 * max(tests, 1)), 150))
     health = idata.get("sample_stats", {})
     divergences = int(health["diverging"].sum()) if "diverging" in health else 0
-    return Comparison(table, joint, threshold, tests, divergences, draws)
+    return Comparison(table, joint, threshold, tests, divergences, given)
+
+
+def _discrete_scores(
+    posterior: Posterior, rows: pd.Index, draws: Array, reference: Array, slack: float
+) -> tuple[Array, int]:
+    """For each scalar, the worst z of its distribution function at several values; how many."""
+    worst, tests = np.zeros(len(rows)), 0
+    for k, row in enumerate(rows):
+        cuts = np.unique(np.quantile(reference[k], _CUTS, method="inverted_cdf"))
+        below = posterior.cdf(row, cuts)
+        # Too rare an event has no usable error.
+        kept = np.minimum(below, 1 - below) > 10 / draws[k].size
+        if kept.any():
+            scores = _share_scores(
+                draws[k] <= cuts[kept, None, None], below[kept], 25 * slack**2 + 1e-5
+            )
+            worst[k], tests = scores[np.abs(scores).argmax()], tests + len(scores)
+    return worst, tests
 
 
 def _joint_scores(draws: Array, reference: Array, rows: pd.Index) -> pd.Series:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pymc_exact.gaussian.arrays import Array
+from pymc_exact.utils.arrays import Array
 
 EXACT, SAMPLED, PRIOR = "#c2410c", "#2563eb", "#6b7280"
 _COLUMNS = 4

@@ -3,7 +3,7 @@
 import importlib.metadata
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,10 +12,13 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 
-from pymc_exact import display
-from pymc_exact.files import PathLike, atomically
-from pymc_exact.gaussian.arrays import Array
-from pymc_exact.posterior.posterior import Posterior
+from pymc_exact.detector import Evaluator
+from pymc_exact.posterior.draws import draw
+from pymc_exact.posterior.labels import Labels
+from pymc_exact.posterior.posterior import Posterior, fit_of
+from pymc_exact.utils import display
+from pymc_exact.utils.arrays import Array
+from pymc_exact.utils.files import PathLike, atomically
 from pymc_exact.validation import figures
 from pymc_exact.validation.comparison import Comparison, flatten
 
@@ -128,7 +131,7 @@ class _View:
         model = self.section.model
         if model.potentials:
             return None, "Not drawn: PyMC cannot draw from a prior that has Potentials."
-        stored = [self.posterior._snapshot.stored[name] for name in self._names]
+        stored = [fit_of(self.posterior).model.snapshot.stored[name] for name in self._names]
         try:
             drawn = pm.draw(stored, 400, random_seed=self.section.seed, **_PYTHON_MODE)
         except (NotImplementedError, ValueError) as error:
@@ -149,11 +152,12 @@ class _View:
     def _predictive(self) -> tuple[str | None, str]:
         model = self.section.model
         names = [rv.name for rv in model.observed_RVs[:3]]
-        free = self.posterior._free_draws(40, self.section.seed)
+        fit = fit_of(self.posterior)
+        drawn = draw(fit, Evaluator(fit.plan, fit.model.unknowns), (1, 40), self.section.seed)
+        declared = replace(fit.model.snapshot.dimensions, dims=fit.model.snapshot.dims)
+        free = Labels(declared).dataset(drawn, {"chain": [0], "draw": np.arange(40)})
         observed = {
-            k: v
-            for k, v in self.posterior._data()["observed_data"].items()
-            if k in names and v.size
+            k: v for k, v in fit.model.data()["observed_data"].items() if k in names and v.size
         }
         if not observed:
             return None, "Not drawn: there are no observed values."

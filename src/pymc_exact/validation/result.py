@@ -6,13 +6,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pymc_exact.display import Tabular
 from pymc_exact.errors import quoted
-from pymc_exact.files import PathLike
 from pymc_exact.posterior.posterior import Posterior
+from pymc_exact.utils.display import Tabular
+from pymc_exact.utils.files import PathLike
 from pymc_exact.validation import report
 from pymc_exact.validation.comparison import Comparison
 from pymc_exact.validation.density import DensityCheck
+
+_STUCK_APART = 1.3  # an R-hat that slow mixing alone seldom gives
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -68,10 +70,16 @@ class Validation(Tabular):
         if comparison is None:
             return "The exact posterior matches PyMC's log density. No sampler was run."
         if comparison.failures:
+            apart = comparison.table["r_hat"].max() > _STUCK_APART
+            modes = (
+                " Chains from distant starts stayed apart, so look for a mode that either side has missed."
+                if apart
+                else ""
+            )
             return (
                 f"The draws cannot settle it: {'; '.join(comparison.failures)}. The sampler "
                 "is in doubt, since the exact posterior passed the density check. Try more "
-                "draws, a higher target_accept, or a non-centred model."
+                f"draws, a higher target_accept, or a non-centred model.{modes}"
             )
         if self.worst:
             rest = (

@@ -1,0 +1,1 @@
+"""Arrays only: the parts of a model that can be integrated out."""

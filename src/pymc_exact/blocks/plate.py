@@ -1,0 +1,264 @@
+"""A plate: many like copies, each with a few scalars of its own that are integrated out.
+
+At every θ, each copy's modes are located afresh and a rule is laid over each. So a plate is a
+quadrature over blocks, and is a block itself. Arrays have the axes (θ, components, points,
+copies), where a *component* is one mode in one state of the copy's discrete scalars.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from pymc_exact.blocks.base import Axes, Block
+from pymc_exact.blocks.gaussian import Factors, GaussianBlock
+from pymc_exact.quadrature import copies
+from pymc_exact.quadrature.copies import Laplace, Rule
+from pymc_exact.utils import parallel
+from pymc_exact.utils.arrays import Array, log_sum
+
+_BATCH = 2**18  # points times copies that are weighed at once
+_FREEDOM = 6  # of the Student-t shapes that share a density out between its modes
+_SUSPECT = 30  # times the error allowed, past which the rough estimate calls for a finer rule
+_REFINEMENTS = 2
+
+
+@dataclass(frozen=True)
+class Weighed:
+    """The nodes of every copy's rule at some θ."""
+
+    rule: Rule
+    modes: Laplace
+    u: Array
+    log_weight: Array
+    loss: Array
+    """The rounding error at the centre of the rule."""
+
+    @cached_property
+    def log_total(self) -> Array:
+        """(θ, copies)."""
+        count, *_, size = self.log_weight.shape
+        return log_sum(self.log_weight.reshape(count, -1, size), 1)
+
+    @cached_property
+    def weight(self) -> Array:
+        return np.nan_to_num(np.exp(self.log_weight - self.log_total[:, None, None]))
+
+    @property
+    def doubt(self) -> Array:
+        """A rough relative error: the mass at the boundary, and what half the nodes would miss."""
+        weight = self.weight.sum(axis=1)
+        coarse = np.abs(self.rule.alternating @ weight).max(axis=1, initial=0)
+        return self.rule.boundary @ weight + coarse**3
+
+
+@dataclass(frozen=True, eq=False)
+class Plate(Block):
+    """Copies with the same numbers of continuous and discrete scalars."""
+
+    factors: Factors
+    shared: Array
+    """The coordinates of θ."""
+    units: Array
+    local: Array
+    """Each copy's own coordinates, (copies, scalars): the continuous, then the discrete."""
+    axes: Axes
+    """Of the same shape."""
+    seeds: Laplace | None = None
+    """Where to start looking for each component's mode."""
+    level: int = 0
+    """Of the rule that meets the plate's share of the tolerance for the evidence."""
+    coarse_level: int = 0
+    """Of the rule that is enough for one copy's own distribution."""
+    error: float = 0.0
+    """The measured error of the log marginal likelihood, summed over the copies."""
+
+    def __len__(self) -> int:
+        return len(self.units)
+
+    def only(self, kept: Array) -> Plate:
+        """Some of the copies, by their sorted positions."""
+        if len(kept) == len(self):
+            return self
+        seeds = self.seeds and self.seeds[:, kept]
+        return replace(
+            self, units=self.units[kept], local=self.local[kept], axes=self.axes[kept], seeds=seeds
+        )
+
+    def changed(self, **changes: object) -> Plate:
+        """The same copies, so the same block, under another rule."""
+        other = replace(self, **changes)  # type: ignore[arg-type]
+        if "block" in vars(self):
+            vars(other)["block"] = self.block
+        return other
+
+    @cached_property
+    def block(self) -> GaussianBlock:
+        """The copies given their scalars too. Its points are θ and then each copy's scalars."""
+        return self.factors.block(self.units, np.append(self.shared, self.local), apart=True)
+
+    @cached_property
+    def dimension(self) -> int:
+        return int((self.axes.states[0] == 0).sum())
+
+    @cached_property
+    def logarithmic(self) -> Array:
+        return self.axes.logarithmic[:, : self.dimension]
+
+    @cached_property
+    def states(self) -> Array:
+        """Each combination of the discrete scalars, above their least values."""
+        return np.array(list(itertools.product(*map(range, self.axes.states[0, self.dimension :]))))
+
+    @property
+    def components(self) -> int:
+        return len(self.seeds.centre) if self.seeds else len(self.states)
+
+    def rule(self, level: int) -> Rule | None:
+        return copies.rule(self.dimension, level)
+
+    def finest(self, level: int) -> int:
+        """This level, or else the highest that has a rule."""
+        return next(k for k in itertools.count(level, -1) if self.rule(k))
+
+    @property
+    def work(self) -> float:  # type: ignore[override]
+        return self.block.work * self.components * (len(self.rule(self.level) or ()) + 10)
+
+    def points(self, theta: Array, u: Array, state: Array) -> Array:
+        """The block's points, from θ (problems, shared) and u (problems, points, copies, axes).
+
+        `state` is (problems, 1 or copies).
+        """
+        if self.states.size:
+            discrete = self.axes.start[:, self.dimension :] + self.states[state][:, None]
+            u = np.concatenate(
+                [u, np.broadcast_to(discrete, (*u.shape[:-1], discrete.shape[-1]))], -1
+            )
+        count = u.shape[0] * u.shape[1]
+        return np.hstack([np.repeat(theta, u.shape[1], axis=0), u.reshape(count, -1)])
+
+    def problems(self, theta: Array, components: int) -> tuple[Array, Array]:
+        """θ and the discrete state, for each θ and component in turn."""
+        state = np.arange(components) // (components // len(self.states))
+        return np.repeat(theta, components, axis=0), np.tile(state, len(theta))[:, None]
+
+    def evaluate(self, theta: Array, u: Array, state: Array) -> tuple[Array, Array]:
+        """The log density and its rounding error, (problems, points, copies)."""
+        value, loss = self.block.log_marginal(self.points(theta, u, state), np.inf)
+        value = np.where(value < np.inf, value, -np.inf)
+        return value.T.reshape(u.shape[:-1]), loss.T.reshape(u.shape[:-1])
+
+    def located(self, theta: Array, seeds: Laplace) -> Laplace:
+        """The mode that each seed leads to at each θ, (θ, seeds, copies)."""
+        count = len(seeds.centre)
+        found = seeds.map(lambda a, _: np.tile(a, (len(theta), *[1] * (a.ndim - 1))))
+        given, state = self.problems(theta, count)
+        if self.dimension:
+            found = copies.locate(
+                lambda at, u: self.evaluate(given[at], u, state[at])[0], found, self.logarithmic
+            )
+        return found.map(lambda a, _: a.reshape(len(theta), count, *a.shape[1:]))
+
+    def weighed(self, theta: Array, level: int, modes: Laplace | None = None) -> Weighed:
+        rule = self.rule(level)
+        assert self.seeds and rule
+        modes = modes or self.located(theta, self.seeds)
+        u = modes.placed(rule.z)
+        given, state = self.problems(theta, self.components)
+        value, loss = self.evaluate(given, u.reshape(len(given), *u.shape[2:]), state)
+        log_weight = (
+            value.reshape(u.shape[:-1]) + rule.log_volume[:, None] + modes.log_volume[:, :, None]
+        )
+        if self.components > len(self.states):
+            log_weight += self._log_shares(modes, u)
+        loss = np.nan_to_num(loss[:, len(rule) // 2]).reshape(len(theta), -1, len(self)).max(axis=1)
+        return Weighed(rule, modes, u, np.where(log_weight < np.inf, log_weight, -np.inf), loss)
+
+    def _log_shares(self, modes: Laplace, u: Array) -> Array:
+        """Each mode's share of the density at its own nodes. The shares at a point add up to one."""
+        count, shares = self.components // len(self.states), np.empty(u.shape[:-1])
+        for own in range(self.components):
+            rivals = modes[:, own - own % count : own - own % count + count]
+            spread = np.log1p(rivals.squared_distance(u[:, own, None]) / _FREEDOM)
+            pulls = rivals.value[:, :, None] - (_FREEDOM + self.dimension) / 2 * spread
+            shares[:, own] = pulls[:, own % count] - log_sum(pulls, 1)
+        return shares
+
+    def in_batches[R](
+        self, function: Callable[[slice], R], count: int, level: int, width: int = 0
+    ) -> list[R]:
+        """Work through values of θ, given `width` more numbers for each point."""
+        points = self.components * len(self.rule(level) or ())
+        batches = parallel.pieces(count, _BATCH // (points * (len(self) + width)))
+        return parallel.run(function, batches, 8 if self.block.system.threaded else 1)
+
+    def log_marginal(self, theta: Array, allowed: Array | float) -> tuple[Array, Array]:
+        limits = _SUSPECT * np.broadcast_to(allowed, len(theta))
+
+        def batch(at: slice) -> Array:
+            found = self.weighed(theta[at], self.level)
+            value, doubt = found.log_total.copy(), found.doubt
+            for level in range(self.level + 2, self.level + 2 * _REFINEMENTS + 1, 2):
+                if not (self.rule(level) and (unsure := doubt.max(axis=1) > limits[at]).any()):
+                    break
+                finer = self.weighed(theta[at][unsure], level, found.modes[unsure])
+                value[unsure], doubt[unsure] = finer.log_total, finer.doubt
+            return np.stack([value.T, (found.loss + doubt / (_SUSPECT * len(self))).T])
+
+        value, error = np.concatenate(self.in_batches(batch, len(theta), self.level), axis=2)
+        return value, error
+
+    def blurring_level(self, tolerance: float) -> int:
+        """The level whose blurred nodes give probabilities to well within the tolerance."""
+        finer = (
+            0
+            if tolerance >= 1e-2
+            else round(np.log(1e-2 / tolerance) * (1.7 if self.dimension == 1 else 0.9))
+        )
+        return self.finest(max(self.coarse_level, finer))
+
+    def draw(self, theta: Array, tolerance: float, rng: np.random.Generator) -> Array:
+        """The block's points: each θ, with a draw of every copy's scalars given it."""
+        level = self.blurring_level(tolerance)
+        alike = not theta.size  # then one rule serves every draw
+        only = self._cumulative(theta[:1], level) if alike else None
+        batch = _BATCH // (
+            len(self) * (1 if alike else self.components * len(self.rule(level) or ()))
+        )
+        return np.concatenate([
+            self._draw(theta[at], *(only or self._cumulative(theta[at], level)), level, rng)
+            for at in parallel.pieces(len(theta), batch)
+        ])  # fmt: skip
+
+    def _cumulative(self, theta: Array, level: int) -> tuple[Weighed, Array]:
+        """The nodes, and their running weights for each θ and copy, laid on one rising line."""
+        found = self._unconditional(level) if not theta.size else self.weighed(theta, level)
+        weight = found.rule.sharpened(np.moveaxis(found.weight, -1, 1)).reshape(
+            len(theta) * len(self), -1
+        )
+        running = weight.cumsum(axis=1)
+        return found, (running / running[:, -1:] + np.arange(len(running))[:, None]).ravel()
+
+    @cached_property
+    def _unconditional(self) -> Callable[[int], Weighed]:
+        return functools.cache(lambda level: self.weighed(np.zeros((1, 0)), level))
+
+    def _draw(
+        self, theta: Array, found: Weighed, line: Array, level: int, rng: np.random.Generator
+    ) -> Array:
+        """Pick a node by its sharpened weight, and blur it."""
+        rule, shape = found.rule, (len(theta), len(self))
+        row = np.arange(len(theta) if theta.size else 1)[:, None]
+        copy, nodes = np.arange(len(self)), self.components * len(rule)
+        place = row * len(self) + copy
+        chosen = line.searchsorted((place + rng.random(shape)).T, side="right").T - place * nodes
+        component, node = np.divmod(chosen.clip(0, nodes - 1), len(rule))
+        cells = rule.cells[node] + copies.BLUR * rng.standard_normal((*shape, self.dimension))
+        rate, modes = copies.stretch(level), found.modes[row, component, copy]
+        z = np.sinh(rate * rule.spacing * cells) / rate
+        u = modes.centre + np.einsum("tcij,tcj->tci", modes.root, z)
+        return self.points(theta, u[:, None], component // (self.components // len(self.states)))

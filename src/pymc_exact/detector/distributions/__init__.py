@@ -1,0 +1,1 @@
+"""What each distribution means: its log density, its support and its coordinates."""

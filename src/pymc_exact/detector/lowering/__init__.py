@@ -1,0 +1,1 @@
+"""From proven expressions to arrays: constant rows, and functions of θ."""

@@ -1,0 +1,205 @@
+"""A model's observed variables and Deterministics, read again at new data."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import ancestors
+from pytensor.tensor.random.op import RandomVariable
+
+import pymc_exact.detector.graph as gr
+from pymc_exact.detector import named_dims
+from pymc_exact.detector.analysis import relabelling
+from pymc_exact.detector.compiled import CompiledModel
+from pymc_exact.detector.distributions import likelihood
+from pymc_exact.detector.factor_graph import FactorGraph, blaming
+from pymc_exact.detector.graph import Program, Value
+from pymc_exact.detector.queries import extension
+from pymc_exact.detector.queries.evaluation import Sampler
+from pymc_exact.detector.queries.readouts import Quantity
+from pymc_exact.detector.trace import Tracer, is_random
+from pymc_exact.errors import InvalidModelError, SolveError, quoted
+from pymc_exact.utils.arrays import Array
+
+
+class Prediction:
+    """The variables at new data, as values in the unknowns of `model`."""
+
+    def __init__(
+        self,
+        fitted: CompiledModel,
+        data: Any,
+        coords: Mapping[str, Any] | None,
+        probes: extension.Probes,
+    ) -> None:
+        self._fitted, self._data = fitted, fitted.snapshot.columns(data)
+        self.snapshot = snapshot = fitted.snapshot.with_data(self._data, coords)
+        self._graph = graph = FactorGraph(snapshot)
+        graph.require_shapes()
+        self.model, inputs = extension.extend(fitted, graph, self._data, probes)
+        """The fitted model, or one that also has the new groups or time steps."""
+
+        self._tracer = Tracer(snapshot.shared)
+        self._tracer.known.update(
+            {graph.unknowns[name].rv: value for name, value in inputs.items()}
+        )
+        self.variables = {v.name: v for v in (*snapshot.observed, *snapshot.deterministics)}
+        self._uses = {name: self._inputs(var) for name, var in self.variables.items()}
+        changed = {snapshot.data[name] for name in self._data}
+        changed |= {
+            graph.unknowns[k].rv
+            for k, v in inputs.items()
+            if v.op is not gr.INPUT or v.shape != fitted.unknowns[k].shape
+        }
+        self._require_effect()
+        affected = [k for k, used in self._uses.items() if used & changed or not changed]
+        self._affected = affected or list(self.variables)
+        self.main = [k for k in self._affected if k in fitted.observed] or self._affected
+        """The names that a summary covers by default."""
+        self._responses: dict[str, likelihood.Response] = {}
+        for rv in snapshot.observed:
+            if rv.name in self.main:
+                self._declare(rv)
+
+    @property
+    def data(self) -> dict[str, Array]:
+        return {name: self.snapshot.value_of(name) for name in self._data}
+
+    @property
+    def sampled(self) -> list[str]:
+        """The names that draws cover by default."""
+        return [name for name in self._affected if name in self.main or self._is_usable(name)]
+
+    def _inputs(self, var: Variable) -> set[Variable]:
+        """What a variable's value or parameters are computed from, back to the unknowns."""
+        snapshot = self.snapshot
+        return set(ancestors(relabelling.parameters_of(var, snapshot), snapshot.free))
+
+    def _require_effect(self) -> None:
+        snapshot = self.snapshot
+        used = set[Variable]().union(*self._uses.values())
+        used |= set(ancestors([v for rv in snapshot.free for v in rv.owner.inputs], snapshot.free))
+        responses = set(ancestors([snapshot.values[rv] for rv in snapshot.observed]))
+        idle = [name for name in self._data if snapshot.data[name] not in used]
+        # A dummy response, as pm.set_data would need, does no harm beside real inputs.
+        if len(idle) < len(self._data):
+            idle = [name for name in idle if snapshot.data[name] not in responses]
+        if idle:
+            raise InvalidModelError(
+                f"Replacing {quoted(idle)} affects no prediction: no observed variable or "
+                "Deterministic is computed from it. Pass the predictors instead."
+            )
+
+    def _declare(self, rv: Variable) -> Value:
+        """Make an observed variable an input of its new shape, which can be drawn."""
+        tracer, snapshot = self._tracer, self.snapshot
+        if rv in tracer.known:
+            return tracer.known[rv]
+        self._prepare(rv.name)
+        with blaming(rv.name, "cannot be predicted at the new data"):
+            response = likelihood.response(tracer, rv)
+            shape, program = self._shape(rv, response.shape), Program(response.parameters)
+            ones = {node.info: np.ones((1, *node.shape)) for node in program.inputs}
+            example = program(ones | self.model.plan.typical, 1)
+            if response.noise and not response.noise.correlated and (example[1] <= 0).any():
+                raise ValueError("its scale must be positive")
+        inputs = [k for k in self._data if snapshot.data[k] in self._uses[rv.name]]
+        bad = [k for k in inputs if not np.isfinite(snapshot.value_of(k)).all()]
+        # A bound may rightly be infinite, but a mean or a scale may not.
+        is_faulty = (lambda a: ~np.isfinite(a)) if response.noise or bad else np.isnan
+        if any(is_faulty(value).any() for value in example):
+            where = (
+                quoted(bad) or f"what '{rv.name}' computes from {quoted(inputs) or 'the coords'}"
+            )
+            raise InvalidModelError(f"There is NaN or infinity in {where}. Drop those rows.")
+        self._responses[rv.name] = response
+        tracer.known[rv] = gr.variable(rv.name, shape, 0)
+        return tracer.known[rv]
+
+    def samplers(self, names: Iterable[str]) -> dict[str, Sampler]:
+        """How to draw each response that some variables need, in order."""
+        needed = set[Variable]().union(*(self._uses[k] | {self.variables[k]} for k in names))
+
+        def sampler(name: str) -> Sampler:
+            response, shape = self._responses[name], self.value(name).shape
+            program = Program(response.parameters)
+            return lambda values, count, rng: response.draw(
+                rng, (count, *shape), program(values, count)
+            )
+
+        return {rv.name: sampler(rv.name) for rv in self.snapshot.observed if rv in needed}
+
+    def quantity(self, name: str) -> Quantity:
+        value = self.value(name)
+        if response := self._responses.get(name):
+            return Quantity(name, value, response.family, response.summary)
+        return Quantity.of(name, value)
+
+    def _prepare(self, name: str) -> None:
+        """Check a variable's containers, and declare the responses that it is built on."""
+        snapshot, used = self.snapshot, self._uses[name]
+        if stale := [
+            k for k in self._fitted.streamed if snapshot.data[k] in used and k not in self._data
+        ]:
+            raise InvalidModelError(
+                f"Predicting '{name}' also needs new values for {quoted(stale)}."
+            )
+        var, fitted = self.variables[name], self._fitted.snapshot
+        relabelling.require_pointwise(var, used, snapshot, self._data)
+        relabelling.require_meaning(var, fitted, snapshot, self._data)
+        relabelling.require_same_past(
+            var, self._fitted.graph, self._fitted.plan.typical, self._graph
+        )
+        for rv in snapshot.observed:
+            if rv in used:
+                self._declare(rv)
+
+    def _shape(self, rv: Variable, computed: tuple[int, ...]) -> tuple[int, ...]:
+        """The parameters' shape; where they are broadcast, the dims' or the response's."""
+        snapshot = self.snapshot
+        response = self._tracer(snapshot.values[rv]).shape
+        shape = [1] * (rv.ndim - len(computed)) + list(computed)
+        dims = snapshot.dims_of(rv.name)
+        stretched = [n == 1 and self._is_broadcast(rv, axis) for axis, n in enumerate(shape)]
+        for axis in np.flatnonzero(stretched):
+            length = snapshot.lengths.get(dims[axis])
+            shape[axis] = response[axis] if length is None else int(self._tracer(length))
+        return tuple(shape)
+
+    def _is_broadcast(self, rv: Variable, axis: int) -> bool:
+        """Whether no parameter has been declared to vary along an axis."""
+        plain, axes = named_dims.plain(rv)
+        node = plain.owner
+        inputs = node.op.dist_params(node) if isinstance(node.op, RandomVariable) else node.inputs
+        tensors = [var for var in inputs if hasattr(var.type, "shape") and var.ndim >= rv.ndim > 0]
+        return all(
+            self._is_broadcast(var, axes[axis])
+            if var.owner and is_random(var.owner) and var not in self._graph.tracer.given
+            else var.type.shape[axes[axis]] == 1
+            for var in tensors
+        )
+
+    def value(self, name: str) -> Value:
+        var = self.variables[name]
+        if var in self.snapshot.observed:
+            return self._declare(var)
+        self._prepare(name)
+        with blaming(name, "cannot be predicted at the new data"):
+            return self._tracer(var)
+
+    def _is_usable(self, name: str) -> bool:
+        """Whether a Deterministic can be computed, and without a response that is stale."""
+        snapshot = self.snapshot
+        responses = set(ancestors([snapshot.values[rv] for rv in snapshot.observed]))
+        if any(
+            v in responses & self._uses[name]
+            for k, v in snapshot.data.items()
+            if k not in self._data
+        ):
+            return False
+        try:
+            self.value(name)
+        except SolveError:
+            return False
+        return True

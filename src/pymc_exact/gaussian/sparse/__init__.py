@@ -1,0 +1,1 @@
+"""The sparse Cholesky factor: its ordering, and its numeric loops."""

@@ -1,0 +1,70 @@
+"""Points placed by the posterior of θ: random draws, and closely packed nodes."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from scipy.stats import qmc
+
+from pymc_exact.quadrature import grids
+from pymc_exact.quadrature.grids import Grid
+from pymc_exact.quadrature.integrate import Integrator, Stage
+from pymc_exact.quadrature.types import REPLICATES, Nodes
+from pymc_exact.utils.arrays import Array
+
+
+def parts(integrator: Integrator, stage: Stage) -> Iterator[tuple[Grid, int | None, int, float]]:
+    """Each grid and state with mass: the grid, its key and number, and the mass."""
+    for grid in stage.grids:
+        weight = np.exp(grid.rule.log_weight - stage.rule.log_total)
+        masses = np.bincount(grid.rule.state, weight)
+        for state in np.flatnonzero(masses > 1e-9).tolist():
+            yield grid, state if integrator.density.states > 1 else None, state, masses[state]
+
+
+def _placed(integrator: Integrator, choice: Array, uniforms: Array) -> tuple[Array, Array]:
+    listed = list(parts(integrator, integrator.settled[0]))
+    levels = np.cumsum([mass for *_, mass in listed])
+    chosen = levels.searchsorted(choice * levels[-1])
+    u, state = np.empty((len(choice), integrator.density.dimension)), np.empty_like(chosen)
+    for k in np.unique(chosen):
+        grid, key, state[chosen == k], _ = listed[k]
+        u[chosen == k] = grids.place(grid, key, uniforms[chosen == k])
+    return u, state
+
+
+def draw(integrator: Integrator, rng: np.random.Generator, count: int) -> tuple[Array, Array]:
+    """Independent draws of θ, from a continuous distribution: points and states."""
+    stage, size = integrator.settled[0], integrator.density.dimension
+    if stage.grids:
+        u, state, todo = np.empty((count, size)), np.empty(count, int), np.arange(count)
+        while len(todo):  # the interpolant may reach a little past a wall in the prior
+            uniforms = rng.random((len(todo), size + 2))
+            u[todo], state[todo] = _placed(integrator, uniforms[:, 0], uniforms[:, 1:])
+            todo = todo[np.isinf(integrator.density.log_prior(u[todo], state[todo]))]
+        return u, state
+    if not size:
+        nodes = rng.choice(len(stage.rule), count, p=stage.rule.weight)
+        return stage.rule.u[nodes], stage.rule.state[nodes]
+    length = int(stage.level.size)
+    masses = np.exp(
+        [c.rule(length).log_total - stage.rule.log_total for c in integrator.samples(stage.level)]
+    )
+    chosen = rng.choice(len(masses), count, p=masses / masses.sum())
+    u, state = np.empty((count, size)), np.empty(count, int)
+    for k in np.unique(chosen):
+        mine = chosen == k
+        u[mine], state[mine] = integrator.samples(stage.level)[k].draw(rng, int(mine.sum()), length)
+    return u, state
+
+
+def dense_nodes(integrator: Integrator, count: int) -> Nodes:
+    """About `count` or more closely packed nodes, for what a rule is too coarse for."""
+    stage, size = integrator.settled[0], integrator.density.dimension
+    if not size:
+        return stage.rule
+    if not stage.grids:
+        length = 2 ** max(6, (count // REPLICATES - 1).bit_length())
+        return Nodes.joined([sample.rule(length) for sample in integrator.samples(stage.level)])
+    uniforms = qmc.Sobol(size + 2, rng=0).random_base2((count - 1).bit_length())
+    u, state = _placed(integrator, uniforms[:, -1], uniforms[:, :-1])
+    return Nodes.equal(u, state)

@@ -1,0 +1,139 @@
+"""What the integrator is given, and the weighted nodes that it works with."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
+from enum import IntEnum
+from functools import cached_property
+
+import numpy as np
+
+from pymc_exact.utils.arrays import Array, log_sum
+
+REPLICATES = 8  # independent copies of a randomised rule, whose scatter shows its error
+
+type AtNodes = Callable[[Array, Array], Array]
+"""A function of points u, (nodes, axes), and of each point's discrete state."""
+
+
+class Terrain(IntEnum):
+    """What the graph proves of how θ acts, which sets how finely the search must look."""
+
+    SCALES = 0
+    """It only rescales things, so that no peak is much narrower than its basin."""
+    SMOOTH = 1
+    RUGGED = 2
+    """It may oscillate or jump."""
+
+
+@dataclass(frozen=True)
+class LogDensity:
+    """An unnormalised density over unconstrained axes and a few discrete states.
+
+    It is a pure function. A value that could not be computed is NaN, and not -inf.
+    """
+
+    evaluate: Callable[[Array, Array, float], Array]
+    """At some points and states. Accuracy is spent only on values near the third argument."""
+    log_prior: AtNodes
+    natural: AtNodes
+    """The hyperparameters as the modeller declared them, (scalars, nodes)."""
+    start: Array
+    names: Sequence[str]
+    logarithmic: Array
+    """The axes on which a unit is a ratio, such as the log of a scale."""
+    states: int
+    work: float
+    """Roughly the nanoseconds that one node takes."""
+    terrain: Terrain = Terrain.RUGGED
+    smooth: bool = False
+    highest: float = -np.inf
+    """The highest value known so far."""
+
+    @property
+    def dimension(self) -> int:
+        return len(self.start)
+
+    def knowing(self, value: float) -> LogDensity:
+        """The same density, which is known to reach this value."""
+        return replace(self, highest=value) if value > self.highest else self
+
+    def affordable(self, seconds: float, least: int, most: int) -> int:
+        """About how many points can be evaluated in some time, within bounds."""
+        return int(max(least, min(most, 1e9 * seconds / (self.work * self.states))))
+
+    def at(self, u: Array, state: Array) -> Array:
+        """The log density, with -inf for what could not be computed. `walls` checks that."""
+        values = self.evaluate(u, state, self.highest) if len(u) else np.zeros(0)
+        return np.where(np.isfinite(values), values, -np.inf)
+
+    def by_state(self, u: Array) -> Array:
+        """The log density in every state, (points, states)."""
+        states = np.tile(np.arange(self.states), len(u))
+        return self.at(np.repeat(u, self.states, axis=0), states).reshape(len(u), self.states)
+
+    def __call__(self, u: Array) -> Array:
+        """The log density summed over the states, for points on any leading axes."""
+        return log_sum(self.by_state(u.reshape(-1, self.dimension)), 1).reshape(u.shape[:-1])
+
+
+@dataclass(frozen=True)
+class Nodes:
+    """Weighted nodes. The weights add up to the integral."""
+
+    u: Array
+    state: Array
+    log_weight: Array
+    boundary: Array
+    """The outermost nodes. Whatever is large there has not been integrated."""
+    replicate: Array | None = None
+    """For a randomised rule, which independent copy each node belongs to."""
+    voids: Array | None = None
+    """The points at which the rule found no density."""
+
+    @classmethod
+    def of_points(
+        cls,
+        u: Array,
+        log_weights: Array,
+        depth: float,
+        replicate: Array | None = None,
+    ) -> Nodes:
+        """From (points, states) weights, of which those within `depth` nats count."""
+        below = log_weights.max(initial=-np.inf) - log_weights
+        point, state = np.nonzero(below < 2 * depth)
+        totals = log_sum(log_weights, 1)
+        boundary = (totals < totals.max(initial=-np.inf) - depth + 1)[point]
+        copies = None if replicate is None else replicate[point]
+        return cls(
+            u[point], state, log_weights[point, state], boundary, copies, u[np.isinf(totals)]
+        )
+
+    @classmethod
+    def equal(cls, u: Array, state: Array) -> Nodes:
+        """Points of equal weight."""
+        return cls(u, state, np.zeros(len(u)), np.zeros(len(u), bool))
+
+    @classmethod
+    def joined(cls, rules: Sequence[Nodes]) -> Nodes:
+        if len(rules) == 1:
+            return rules[0]
+        columns = [[getattr(rule, field.name) for rule in rules] for field in fields(cls)]
+        return cls(*(None if c[0] is None else np.concatenate(c) for c in columns))  # type: ignore[arg-type]
+
+    def __len__(self) -> int:
+        return len(self.state)
+
+    @property
+    def replicates(self) -> Array:
+        """(nodes, replicates): the factor that turns a weight into a replicate's own."""
+        return REPLICATES * (np.asarray(self.replicate)[:, None] == np.arange(REPLICATES))
+
+    @cached_property
+    def log_total(self) -> float:
+        return float(log_sum(self.log_weight, 0))
+
+    @cached_property
+    def weight(self) -> Array:
+        """Weights that add up to one."""
+        weight = np.exp(self.log_weight - self.log_weight.max())
+        return weight / weight.sum()
