@@ -6,7 +6,7 @@ import re
 import nbclient
 import nbformat
 import pytest
-from oracles import ROOT
+from checks import ROOT
 
 import pymc_exact
 

@@ -121,7 +121,8 @@ class Trapezoid(Grid):
             values.append(basin.by_state(self.mapping(z)) + self.mapping.log_jacobian(z)[:, None])
             heights[todo] = log_sum(values[-1], 1)
             live = heights > np.nanmax(heights) - depth
-            extent = np.argwhere(live)
+            if not len(extent := np.argwhere(live)):  # the map has overflowed
+                raise TooLargeError
             before = np.maximum(stride - extent.min(axis=0), 0)
             after = np.maximum(extent.max(axis=0) + 1 + stride - live.shape, 0)
             margins, low = np.stack([before, after], axis=1), low - before

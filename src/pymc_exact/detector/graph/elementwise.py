@@ -22,6 +22,7 @@ from pymc_exact.detector.graph.moves import Adjoints
 from pymc_exact.utils.arrays import Array
 
 _FEW = 32  # elements that may all be mapped, however few of them are then looked up
+_NO_OVERFLOW = 700.0  # of exp
 _CALL = 8  # nanoseconds for one element of a transcendental function
 
 
@@ -194,6 +195,8 @@ nan_unless = _Check(np.nan, "an assertion")
 
 
 def _softplus(x: Array) -> Array:
+    if np.max(x, initial=0) < _NO_OVERFLOW:
+        return np.log1p(np.exp(x))
     return np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x)))
 
 

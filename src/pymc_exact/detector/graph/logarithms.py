@@ -62,6 +62,14 @@ def _negated(x: Value) -> Value | None:
     return x.args[0] if _op(x) is el.multiply and _is(x.args[1], -1) else None
 
 
+def argument_of(function: el.Function, value: Value) -> Value | None:
+    """x, if the value is function(x)."""
+    if isinstance(op := _op(value), moves.Move) and len(value.args) == 1:
+        inner = argument_of(function, value.args[0])
+        return None if inner is None else op.rebuilt(value, [inner])
+    return value.args[0] if op is function else None
+
+
 def complement(x: Value) -> Value | None:
     """1 - x in a form that does not cancel, if x has one."""
     op = _op(x)

@@ -11,7 +11,7 @@ from pymc_exact.blocks.readout import Readout
 from pymc_exact.detector.graph import Shape, Value, smoothness
 from pymc_exact.detector.graph import elementwise as el
 from pymc_exact.detector.graph.linearity import Linearity
-from pymc_exact.detector.graph.moves import Move
+from pymc_exact.detector.graph.logarithms import argument_of
 from pymc_exact.detector.lowering import forms
 from pymc_exact.detector.lowering.plan import Plan
 from pymc_exact.utils.arrays import Array
@@ -90,14 +90,6 @@ def _as_conjugate(plan: Plan, quantity: Quantity) -> tuple[Quantity, Array] | No
     ), np.hstack(ids)[:, at.ravel()]
 
 
-def _exponent(value: Value) -> Value | None:
-    """x, if the value is exp(x)."""
-    if isinstance(value.op, Move) and len(value.args) == 1:
-        inner = _exponent(value.args[0])
-        return None if inner is None else value.op.rebuilt(value, [inner])
-    return value.args[0] if value.op is el.exp else None
-
-
 def _with_known_family(plan: Plan, quantity: Quantity) -> tuple[Quantity, Array | None] | None:
     graph = plan.joint.graph
     gaussian, known = graph.proof.gaussian, sum(h.value.deps for h in plan.variables)
@@ -111,7 +103,7 @@ def _with_known_family(plan: Plan, quantity: Quantity) -> tuple[Quantity, Array 
         return _as_conjugate(plan, quantity)
     if not gr.deps(first) & gaussian or (not quantity.family.scipy and is_linear(first, gaussian)):
         return quantity, None
-    exponent = _exponent(first) if quantity.family is NORMAL and rest == [None] else None
+    exponent = argument_of(el.exp, first) if quantity.family is NORMAL and rest == [None] else None
     if exponent is not None and is_linear(exponent, gaussian):
         return replace(quantity, family=LOGNORMAL, parameters=(exponent, None)), None
     return None

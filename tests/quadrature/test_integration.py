@@ -5,7 +5,7 @@ import pymc as pm
 import pytest
 import scipy.signal
 from numpy.testing import assert_allclose, assert_array_equal
-from oracles import BruteForce, flat, half_normal, interval_axis, log_axis, noise
+from oracles.dense import BruteForce, flat, half_normal, interval_axis, log_axis, noise
 from scipy import stats
 
 import pymc_exact as pe

@@ -5,7 +5,8 @@ import pymc as pm
 import pytensor.graph
 import pytensor.tensor as pt
 import pytest
-from oracles import assert_closed_form, noise
+from checks import assert_closed_form
+from oracles.dense import noise
 
 import pymc_exact as pe
 

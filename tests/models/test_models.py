@@ -2,17 +2,9 @@
 
 import numpy as np
 import pytest
+from checks import ROOT, assert_density_matches, example
 from numpy.testing import assert_allclose
-from oracles import (
-    ROOT,
-    BruteForce,
-    assert_density_matches,
-    example,
-    flat,
-    half_normal,
-    interval_axis,
-    log_axis,
-)
+from oracles.dense import BruteForce, flat, half_normal, interval_axis, log_axis
 from scipy import stats
 
 import pymc_exact as pe

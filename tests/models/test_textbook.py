@@ -8,8 +8,9 @@ import pandas as pd
 import pymc as pm
 import pytest
 import textbook
+from checks import assert_density_matches
 from numpy.testing import assert_allclose
-from oracles import assert_density_matches, flat, noise
+from oracles.dense import flat, noise
 from scipy import stats
 
 import pymc_exact as pe

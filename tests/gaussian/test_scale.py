@@ -6,8 +6,9 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 import scipy.sparse
+from checks import assert_density_matches
 from numpy.testing import assert_allclose
-from oracles import assert_density_matches, condition, flat, noise
+from oracles.dense import condition, flat, noise
 from scipy import special, stats
 from scipy.linalg import solve_triangular
 

@@ -5,8 +5,9 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 import pytest
+from checks import example
 from numpy.testing import assert_allclose, assert_array_equal
-from oracles import example, flat, noise, spd
+from oracles.dense import flat, noise, spd
 from scipy import stats
 
 import pymc_exact as pe

@@ -3,10 +3,11 @@
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from checks import assert_density_matches
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
-from oracles import assert_density_matches, noise
+from oracles.dense import noise
 
 import pymc_exact as pe
 

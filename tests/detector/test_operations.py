@@ -8,7 +8,8 @@ import pytensor.tensor as pt
 import pytensor.xtensor as px
 import pytest
 import scipy.sparse
-from oracles import assert_closed_form, assert_density_matches, flat, noise, spd
+from checks import assert_closed_form, assert_density_matches
+from oracles.dense import flat, noise, spd
 from pytensor.compile.builders import OpFromGraph
 from pytensor.tensor import fft
 from pytensor.tensor.signal import convolve1d, convolve2d

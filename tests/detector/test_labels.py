@@ -10,7 +10,7 @@ import pytensor.tensor as pt
 import pytest
 import xarray as xr
 from numpy.testing import assert_allclose
-from oracles import flat, noise
+from oracles.dense import flat, noise
 
 import pymc_exact as pe
 

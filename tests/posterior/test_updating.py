@@ -11,8 +11,9 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 import pytest
+from checks import ROOT
 from numpy.testing import assert_allclose
-from oracles import ROOT, flat, noise
+from oracles.dense import flat, noise
 
 import pymc_exact as pe
 

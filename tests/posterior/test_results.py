@@ -7,8 +7,9 @@ import pandas as pd
 import pymc as pm
 import pytest
 import xarray as xr
+from checks import example
 from numpy.testing import assert_allclose, assert_array_equal
-from oracles import example, flat, noise
+from oracles.dense import flat, noise
 from scipy import stats
 
 import pymc_exact as pe

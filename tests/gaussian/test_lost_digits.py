@@ -5,7 +5,7 @@ import numpy as np
 import pymc as pm
 import pytest
 from numpy.testing import assert_allclose
-from oracles import flat, noise
+from oracles.dense import flat, noise
 
 import pymc_exact as pe
 

@@ -6,8 +6,9 @@ import pymc.dims as pmd
 import pytensor.tensor as pt
 import pytest
 import scipy.sparse
+from checks import assert_closed_form, assert_density_matches
 from numpy.testing import assert_allclose
-from oracles import assert_closed_form, assert_density_matches, flat, noise, spd
+from oracles.dense import flat, noise, spd
 
 import pymc_exact as pe
 

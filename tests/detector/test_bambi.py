@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
-from oracles import noise
+from oracles.dense import noise
 
 import pymc_exact as pe
 

@@ -1,24 +1,14 @@
-"""Slow, obvious references that share no code with the library."""
+"""Dense algebra and fine grids."""
 
-import importlib.util
+import functools
 import itertools
-from pathlib import Path
 
 import numpy as np
-from numpy.testing import assert_allclose
-from scipy import special, stats
-
-import pymc_exact as pe
-
-ROOT = Path(__file__).parent.parent
-
-
-def example(name):
-    """A module of models/."""
-    spec = importlib.util.spec_from_file_location(name, ROOT / "models" / f"{name}.py")
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+import pytensor
+import pytensor.tensor as pt
+from pymc.logprob.basic import conditional_logp
+from pymc.logprob.utils import replace_rvs_by_values
+from scipy import linalg, special, stats
 
 
 def noise(*shape, seed=0):
@@ -55,25 +45,78 @@ def quadratic_posterior(model):
     return mean, np.linalg.inv(precision), evidence
 
 
-def assert_closed_form(model, evidence=True):
-    """The model is solved in closed form, to the answer that PyMC's logp implies."""
-    posterior = pe.solve(model)
-    mean, covariance, log_evidence = quadratic_posterior(model)
-    sd = np.sqrt(covariance.diagonal())
-    assert posterior.method == "closed-form"
-    assert_allclose((flat(posterior.mean()) - mean) / sd, 0, atol=1e-7)
-    assert_allclose(flat(posterior.std()), sd, rtol=1e-7)
-    assert_allclose((posterior.cov() - covariance) / np.outer(sd, sd), 0, atol=1e-7)
-    if evidence:
-        assert_allclose(posterior.log_evidence(), log_evidence, atol=1e-7)
-    return posterior
+class GivenHyperparameters:
+    """The Gaussian block given the other unknowns, from PyMC's log density and its gradient."""
 
+    def __init__(self, model, gaussian):
+        free = {rv: rv.type(name=rv.name) for rv in model.free_RVs}
+        values = free | {rv: model.rvs_to_values[rv] for rv in model.observed_RVs}
+        terms = [
+            *conditional_logp(values).values(),
+            *replace_rvs_by_values(model.potentials, rvs_to_values=values),
+        ]
+        logp = sum(pt.as_tensor(term, allow_xtensor_conversion=True).sum() for term in terms)
+        self.inputs, self.gaussian = list(free.values()), list(gaussian)
+        self.logp = self._compiled([logp])
+        self.sums = {
+            k: getattr(model.rvs_to_transforms[model[k]], "zerosum_axes", ()) for k in gaussian
+        }
+        self._gradient = lambda: self._compiled(
+            pytensor.grad(logp, [free[model[k]] for k in gaussian])
+        )
 
-def assert_density_matches(model):
-    """The joint density that the posterior implies is PyMC's, near and far."""
-    result = pe.validate(model, mcmc=False, random_seed=0)
-    assert result.verdict == "agree", result.density
-    return result.posterior
+    def _compiled(self, outputs):
+        function = pytensor.function(
+            self.inputs, outputs, mode="FAST_COMPILE", on_unused_input="ignore"
+        )
+        return lambda point: function(*(np.asarray(point[v.name], v.dtype) for v in self.inputs))
+
+    def _basis(self, name, shape):
+        """Orthonormal directions in which a variable can move."""
+        summed = [axis % len(shape) for axis in self.sums[name]]
+        axes = [
+            linalg.null_space(np.ones((1, n))) if k in summed else np.eye(n)
+            for k, n in enumerate(shape)
+        ]
+        return functools.reduce(np.kron, axes, np.eye(1))
+
+    def __call__(self, point):
+        """Means and variances, flattened, and the log density with the block integrated out."""
+        shapes = [point[k].shape for k in self.gaussian]
+        basis = linalg.block_diag(*map(self._basis, self.gaussian, shapes, strict=True))
+        origin = np.concatenate([point[k].ravel() for k in self.gaussian])
+
+        def moved(step):
+            parts = np.split(
+                origin + basis @ step, np.cumsum([np.prod(s, dtype=int) for s in shapes])[:-1]
+            )
+            return point | {
+                k: v.reshape(s) for k, v, s in zip(self.gaussian, parts, shapes, strict=True)
+            }
+
+        def at(step):
+            return self.logp(moved(step))[0]
+
+        eye = np.eye(basis.shape[1])
+        if len(eye) <= 16:  # few enough to need no gradient, which some Ops lack
+            centre, up = at(0 * eye[0]), np.array([at(e) for e in eye])
+            precision = np.empty(eye.shape)
+            for i, j in itertools.combinations_with_replacement(range(len(eye)), 2):
+                precision[i, j] = precision[j, i] = up[i] + up[j] - centre - at(eye[i] + eye[j])
+            slope = up - centre + precision.diagonal() / 2
+        else:
+            gradient = self._gradient()
+            slopes = (
+                np.array(
+                    [np.concatenate(gradient(moved(e)), axis=None) for e in [0 * eye[0], *eye]]
+                )
+                @ basis
+            )
+            slope, precision = slopes[0], slopes[0] - slopes[1:]
+        covariance = np.linalg.inv(precision)
+        step = covariance @ slope
+        log_density = at(step) - np.linalg.slogdet(precision / (2 * np.pi))[1] / 2
+        return origin + basis @ step, ((basis @ covariance) * basis).sum(axis=1), log_density
 
 
 def condition(design, prior, covariance, y):

@@ -1,0 +1,1 @@
+"""Slow, obvious references. Nothing in this folder imports the library."""
