@@ -12,6 +12,7 @@ from pymc_exact.detector.lowering import forms
 from pymc_exact.gaussian.variances import Variances
 from pymc_exact.posterior.draws import Evaluator, draw
 from pymc_exact.posterior.posterior import fit_of
+from pymc_exact.quadrature.newton import Mode
 
 ROOT = Path(__file__).parent.parent
 
@@ -81,3 +82,9 @@ def worst_error(posterior, truth):
 
 def assert_moments(posterior, tolerance, **truth):
     assert worst_error(posterior, truth) < tolerance
+
+
+def wrong_mode(density):
+    """For groups near 30 under a narrow prior: the mode at which the noise explains it all."""
+    centre = np.array([0.0, 3.36])
+    return Mode(centre, np.diag([0.7, 0.1]), density(centre[None])[0], settled=True)

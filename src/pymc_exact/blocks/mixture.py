@@ -338,10 +338,12 @@ def mixture(family: Family, weight: Array, parameters: Sequence[Array]) -> Mixtu
     )
 
 
-def is_lumpy(weight: Array, means: Array, variances: Array) -> Array:
+def is_lumpy(weight: Array, means: Array, variances: Array, ratio: float | None = None) -> Array:
     """The scalars whose components are too far apart to make a smooth whole."""
     if (weight > 1e-3 * weight.max()).sum() < 2:
         return np.zeros(len(means), bool)
     between = np.abs(means - (means @ weight)[:, None]) @ weight
     # A rule's nodes are about one sd of θ apart if they are many, and two if they are few.
-    return between > (0.3 if len(weight) < 100 else 0.6) * (np.sqrt(variances.clip(0)) @ weight)
+    return between > (ratio or (0.3 if len(weight) < 100 else 0.6)) * (
+        np.sqrt(variances.clip(0)) @ weight
+    )

@@ -116,13 +116,14 @@ class PlateReader:
                 means, variances = parameters
                 slopes, bends = found.rule.differences(means)
                 bends = np.where(bends**2 < slopes, bends, 0)
-                variances = (
-                    variances + BLUR**2 / 2 * found.rule.differences(variances)[1]
-                    if self.reader.random
-                    else variances
-                )
-                parameters = [means + BLUR**2 / 2 * bends, variances.clip(0) + BLUR**2 * slopes]
-                weight = found.rule.sharpened(weight)
+                # Nodes that are less than an sd apart already make a smooth whole.
+                apart = np.nansum(weight * (slopes - variances), axis=(2, 3), keepdims=True) > 0
+                widened = variances + BLUR**2 / 2 * found.rule.differences(variances)[1]
+                parameters = [
+                    np.where(apart, means + BLUR**2 / 2 * bends, means),
+                    np.where(apart, widened.clip(0) + BLUR**2 * slopes, variances),
+                ]
+                weight = np.where(apart, found.rule.sharpened(weight), weight)
             out = np.stack([weight, *parameters]).reshape(-1, *weight.shape[:2], weight[0, 0].size)
             # A node with no weight may have overflowed, so it takes the place of the heaviest.
             idle = ~(out[0] > 1e-12) | ~np.isfinite(out).all(axis=0)

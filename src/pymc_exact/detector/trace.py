@@ -156,7 +156,8 @@ class Tracer:
     def _blockwise(self, node: Apply, args: list[Value]) -> list[Value]:
         core = node.op.core_op
         if type(core) in BATCHED:
-            return [RULES[type(core)](node, *args)]
+            result = RULES[type(core)](node, *args)
+            return result if isinstance(result, list) else [result]
         depth = node.op.batch_ndim(node)
         batch = np.broadcast_shapes(*(arg.shape[:depth] for arg in args))
         types = [var.type.clone(shape=var.type.shape[depth:]) for var in node.inputs]

@@ -26,9 +26,11 @@ type Mixtures = Iterator[tuple[Array | slice, Mixture]]
 """The marginals of some of the scalars asked for at a time, and which ones they are."""
 
 _FEW = 48  # functions of θ alone that get a continuous marginal each
+_FEW_NODES = 512  # closely packed ones, which do for scalars that θ moves by under an sd
 _LIGHT = 1e-9  # the weight below which a node is left out of a mixture
 _DENSE = (2**12, 2**16)  # the fewest and the most closely packed nodes to start from
 _DENSE_SECONDS = 0.3
+_SKEW = 3  # times finer than for draws, since a function's values are blurred on their own scale
 _MOST_DENSE = 2**21
 _PLATE_COMPONENTS = 2**25  # scalars times components of a plate's mixture
 
@@ -293,18 +295,19 @@ class OfPlate(_OverTheta):
         integrator, moments = self.fit.integrator, self.moments
         nodes, room = moments.rule, _PLATE_COMPONENTS // (self.reader.size * components)
         if integrator.basins:
-            lumpy = is_lumpy(nodes.weight, moments.means, moments.variances).any()
-            if (lumpy and nodes.replicate is None) or len(nodes) > max(room, _DENSE[0] // 4):
+            given = nodes.weight, moments.means, moments.variances
+            if (is_lumpy(*given).any() and nodes.replicate is None) or len(nodes) > max(
+                room, _FEW_NODES
+            ):
+                wanted = _DENSE[0] if is_lumpy(*given, ratio=1.0).any() else _FEW_NODES
                 return sampling.dense_nodes(
-                    integrator, 2 ** int(np.log2(np.clip(room, _DENSE[0] // 8, _DENSE[0] * 2)))
+                    integrator, 2 ** int(np.log2(np.clip(room, _FEW_NODES, wanted)))
                 )
         return nodes
 
     def mixtures(self, rows: Array, smooth: bool) -> Mixtures:
         reader = self.reader.take(rows)
-        level = reader.plate.blurring_level(
-            self.fit.tolerance / (1 if len(self.fit.centre) else 1.5)
-        )
+        level = reader.plate.blurring_level(self.fit.tolerance / _SKEW)
         nodes = self._nodes(reader.plate.components * len(reader.plate.rule(level) or ()))
         kept = nodes.weight > self.fit.tolerance / 100 / len(nodes)
         weight, *parameters = reader.components(self.fit.at(nodes)[0][kept], level)

@@ -12,6 +12,7 @@ from pymc_exact.quadrature.types import LogDensity, log_sum
 from pymc_exact.utils.arrays import Array
 
 _DEEP = 16.0  # nats by which every profile must fall
+_MOST_ROUNDS = 60  # each goes 7 times further, since a wall can make a mode look very narrow
 _RATES = np.geomspace(0.12, 1.6, 24)
 
 
@@ -80,7 +81,7 @@ class Basin:
         steps: list[list[float]] = [[0.0] for _ in range(2 * size)]
         falls: list[list[float]] = [[0.0] for _ in range(2 * size)]
         todo = dict.fromkeys(range(2 * size), rungs)
-        for _ in range(14):
+        for _ in range(_MOST_ROUNDS):
             sides = np.repeat(list(todo), len(rungs))
             distances = np.concatenate(list(todo.values()))
             values = top - self.along(sides // 2, distances * (1 - 2 * (sides % 2)))

@@ -67,7 +67,7 @@ def opaque(
 
 def _example(shape: Shape, dtype: Any) -> Array:
     """Zeros to index with, or numbers that are positive and, as a matrix, positive definite."""
-    if np.dtype(dtype).kind != "f":
+    if np.dtype(dtype).kind not in "fc":
         return np.zeros(shape, dtype)
     square = len(shape) > 1 and shape[-1] == shape[-2]
-    return np.asarray(np.full(shape, 0.25) + (0.5 * np.eye(shape[-1]) if square else 0))
+    return np.asarray(np.full(shape, 0.25) + (0.5 * np.eye(shape[-1]) if square else 0), dtype)

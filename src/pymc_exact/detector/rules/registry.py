@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from pytensor.graph.basic import Apply, Variable
+from pytensor.sparse.type import SparseTensorType
 
 import pymc_exact.detector.graph as gr
 from pymc_exact.detector.graph import Value, symbolic
@@ -40,6 +41,10 @@ def perform(node: Apply, *args: Any) -> list[Any]:
 
 def black_box(node: Apply, *args: Value) -> list[Value]:
     """The outputs of an Op about which nothing is proven."""
+    if symbolic(*args) and any(
+        isinstance(v.type, SparseTensorType) for v in (*node.inputs, *node.outputs)
+    ):
+        raise NotImplementedError(f"{node.op} has no rule for a sparse matrix of these unknowns")
     dtypes = list(map(dtype_of, node.inputs))
     return gr.opaque(str(node.op), functools.partial(perform, node), args, dtypes)
 

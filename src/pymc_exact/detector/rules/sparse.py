@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse
-from pytensor.graph.basic import Apply
+from pytensor.graph.basic import Apply, Variable
 from pytensor.sparse import basic as sparse_basic
 from pytensor.sparse import math as sparse_math
+from pytensor.sparse.type import SparseTensorType
 
 import pymc_exact.detector.graph as gr
 from pymc_exact.detector.graph import Value, symbolic
@@ -17,10 +18,20 @@ def _dense(value: Value) -> Value:
     return value.toarray().astype(float) if scipy.sparse.issparse(value) else value
 
 
+def _as_declared(value: Value, var: Variable) -> Value:
+    """A constant in its variable's sparse format, if it has one."""
+    is_sparse = isinstance(var.type, SparseTensorType)
+    return (
+        scipy.sparse.coo_matrix(value).asformat(var.type.format)
+        if is_sparse and isinstance(value, np.ndarray)
+        else value
+    )
+
+
 def _if_unknown(translate: Rule) -> Rule:
     def wrapped(node: Apply, *args: Value) -> Any:
         if not symbolic(*args):
-            return perform(node, *args)
+            return perform(node, *map(_as_declared, args, node.inputs, strict=True))
         if dtype_of(node.outputs[0]).kind != "f":
             raise NotImplementedError("a sparse matrix of unknown integers has no rule")
         pairs = zip(args, node.inputs, strict=True)

@@ -120,7 +120,7 @@ def _write(node: Apply, x: Value, y: Value, *indices: Value) -> Any:
         return perform(node, x.copy(), y, *indices)
 
     def assign(a: Array, b: Array, *at: Array) -> Array:
-        a = a.copy()
+        a = a.astype(np.result_type(a, b))
         a[_key(node, at)] = b
         return a
 

@@ -1,0 +1,40 @@
+"""A quick part of benchmarks/modes.py, and a check that it would notice a lost mode."""
+
+import numpy as np
+import pymc as pm
+import pytest
+from checks import worst_error, wrong_mode
+from oracles.dense import noise
+from oracles.rival_modes import FAMILIES, Prior, with_directions
+
+import pymc_exact as pe
+from pymc_exact.quadrature import modes
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.__name__)
+def test_against_brute_force(family, seed):
+    model, truth = family(np.random.default_rng(seed))
+    assert worst_error(pe.solve(model), truth) < (1e-3 if len(truth) <= 3 else 1e-2)
+
+
+def test_groups_far_from_their_prior_need_the_rival_explanations(monkeypatch):
+    y, rng = 30 + 3 * noise(8, 1) + 0.8 * noise(8, 6, seed=1), np.random.default_rng(0)
+    tau, sigma = Prior(rng, "tau", 1, 1), Prior(rng, "sigma", 10, 10)
+    tau.kind = sigma.kind = "HalfNormal"
+    with pm.Model() as model:
+        pm.Normal(
+            "y", pm.Normal("level", 0, tau.declare(), shape=(8, 1)), sigma.declare(), observed=y
+        )
+    squares = [48 * y.var(axis=1).mean(), 6 * (y.mean(axis=1) ** 2).sum()]
+    truth = with_directions([tau, sigma], [40, 8], squares, [[0, 1], [6, 1]])
+    monkeypatch.setitem(modes._EFFORT, modes.Terrain.SCALES, modes._Effort(0, 0, (4, 4)))
+    climb = modes.climb
+
+    def stuck_at_first(density, starts, basis, known=()):
+        return climb(density, starts, basis, known=known) if known else [wrong_mode(density)]
+
+    monkeypatch.setattr(modes, "climb", stuck_at_first)
+    assert worst_error(pe.solve(model), truth) < 1e-3
+    monkeypatch.setattr(modes, "_rival_explanations", lambda *_: [])
+    assert worst_error(pe.solve(model), truth) > 10
