@@ -163,6 +163,40 @@ def random_walk(rng):
     return model, truth
 
 
+def pooled_scales(rng):
+    """A plate whose copies each have a Gaussian level and a scale."""
+    truth = {"spread": abs(rng.normal(0, 0.5)), "level": rng.normal(0, 2, 6)}
+    truth["sigma"] = rng.lognormal(0, truth["spread"], 6)
+    y = rng.normal(truth["level"], truth["sigma"], (5, 6))
+    with pm.Model() as model:
+        sigma = pm.LogNormal("sigma", 0, pm.HalfNormal("spread", 0.5), shape=6)
+        pm.Normal("y", pm.Normal("level", 0, 2, shape=6), sigma, observed=y)
+    return model, truth
+
+
+def pooled_rates(rng):
+    """A plate of conjugate pairs."""
+    truth = {"shape": rng.gamma(6, 0.5)}
+    truth["rate"] = rng.gamma(truth["shape"], 1, 8)
+    with pm.Model() as model:
+        rate = pm.Gamma("rate", pm.Gamma("shape", 6, 2), 1, shape=8)
+        pm.Poisson("y", 3 * rate, observed=rng.poisson(3 * truth["rate"]))
+    return model, truth
+
+
+def logistic_groups(rng):
+    """A plate of Normal effects under a likelihood that is not Gaussian."""
+    truth = {"tau": abs(rng.normal()), "z": rng.normal(size=6)}
+    y = rng.binomial(12, special.expit(truth["tau"] * truth["z"]))
+    with pm.Model() as model:
+        logit = pm.HalfNormal("tau") * pm.Normal("z", shape=6)
+        pm.Binomial("y", 12, logit_p=logit, observed=y)
+    return model, truth
+
+
+SIMULATED = regression, hierarchy, random_walk, pooled_scales, pooled_rates, logistic_groups
+
+
 def ranks(simulate, runs):
     """The rank of each true value among 99 draws, and the number of refusals."""
     found = []
@@ -177,7 +211,7 @@ def ranks(simulate, runs):
     return np.array(found), runs - len(found)
 
 
-def calibration(runs):
+def calibration(runs, name):
     def row(simulate):
         found, refused = ranks(simulate, runs or 1000)
         p = [stats.chisquare(np.bincount(column // 10, minlength=10)).pvalue for column in found.T]
@@ -191,15 +225,17 @@ def calibration(runs):
         )
 
     header = "Model", "Data sets", "Refused", "Scalars", "Smallest p", "Corrected for their number"
-    table(
-        "Uniformity of ranks (χ², 10 bins)", header, map(row, (regression, hierarchy, random_walk))
-    )
+    chosen = [simulate for simulate in SIMULATED if name in simulate.__name__]
+    table("Uniformity of ranks (χ², 10 bins)", header, map(row, chosen))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", default=["errors", "calibration"])
     parser.add_argument("--runs", type=int)
+    parser.add_argument("-k", default="", help="calibrate only the models with this in their name")
     arguments = parser.parse_args()
-    for name in arguments.tables:
-        {"errors": errors, "calibration": calibration}[name](arguments.runs)
+    if "errors" in arguments.tables:
+        errors(arguments.runs)
+    if "calibration" in arguments.tables:
+        calibration(arguments.runs, arguments.k)

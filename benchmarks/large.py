@@ -122,6 +122,18 @@ def chain_of_5000_additions(size):
     return model
 
 
+def million_arms(size):
+    return workloads.many_arms(0, 20_000 * size)
+
+
+def regressions_20000(size):
+    return workloads.many_regressions(0, 20 * size)
+
+
+def pooled_scales_10000(size):
+    return workloads.group_scales(0, 20 * size)
+
+
 ALL = [
     ten_million_rows,
     hundred_thousand_groups,
@@ -136,4 +148,7 @@ ALL = [
     wide_200_by_50000,
     loop_of_2000_scalars,
     chain_of_5000_additions,
+    million_arms,
+    regressions_20000,
+    pooled_scales_10000,
 ]

@@ -8,11 +8,11 @@ from numpy.testing import assert_allclose
 from oracles.dense import GivenHyperparameters, flat, quadratic_posterior
 
 import pymc_exact as pe
+from pymc_exact.detector import pymc_model
 from pymc_exact.detector.lowering import forms
 from pymc_exact.gaussian.variances import Variances
 from pymc_exact.posterior.draws import Evaluator, draw
 from pymc_exact.posterior.posterior import fit_of
-from pymc_exact.quadrature.newton import Mode
 
 ROOT = Path(__file__).parent.parent
 
@@ -43,7 +43,7 @@ def assert_density_matches(model):
     """At a draw of the hyperparameters: the means, variances and evidence are PyMC's."""
     result = pe.validate(model, mcmc=False, random_seed=0)
     assert result.verdict == "agree", result.density
-    assert_conditionals_match(model, result.posterior)
+    assert_conditionals_match(pymc_model(model), result.posterior)
     return result.posterior
 
 
@@ -82,9 +82,3 @@ def worst_error(posterior, truth):
 
 def assert_moments(posterior, tolerance, **truth):
     assert worst_error(posterior, truth) < tolerance
-
-
-def wrong_mode(density):
-    """For groups near 30 under a narrow prior: the mode at which the noise explains it all."""
-    centre = np.array([0.0, 3.36])
-    return Mode(centre, np.diag([0.7, 0.1]), density(centre[None])[0], settled=True)

@@ -1,14 +1,16 @@
 """Every Python example in the README, the docs and the notebooks runs."""
 
 import doctest
+import inspect
 import re
 
 import nbclient
 import nbformat
+import pymc as pm
 import pytest
 from checks import ROOT
 
-import pymc_exact
+import pymc_exact as pe
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -31,7 +33,18 @@ def test_notebook(path, tmp_path):
     assert any("image/png" in output.get("data", {}) for output in outputs)
 
 
-def test_the_package_docstring():
-    results = doctest.testmod(pymc_exact)
-    assert results.attempted
-    assert not results.failed
+@pytest.mark.parametrize(
+    "item",
+    [pe, *(getattr(pe, name) for name in pe.__all__ if name != "__version__")],
+    ids=lambda item: item.__name__,
+)
+def test_docstrings(item, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pm.Model() as model:
+        mean = pm.Normal("slope", 0, 2) * pm.Data("x", [1.0, 2, 3])
+        pm.Normal("y", mean, 1, observed=pm.Data("response", [2.0, 4, 6]))
+    names = {"pm": pm, "pe": pe, "model": model, "posterior": pe.solve(model)}
+    runner = doctest.DocTestRunner()
+    for test in doctest.DocTestFinder().find(item, globs=names):
+        assert not runner.run(test).failed
+    assert runner.tries or not inspect.isfunction(item)

@@ -31,16 +31,42 @@ def twice():
 
 
 PAIRS = {
-    "Bernoulli": (lambda: pm.Bernoulli("y", beta()[ARM], observed=Y > 0), stats.beta(2 + np.array([3, 3, 3]), 4)),
-    "Binomial, broadcast": (lambda: pm.Binomial("y", 6, beta(), observed=Y.reshape(4, 3)), stats.beta(2 + TOTAL, 27 - TOTAL)),
-    "NegativeBinomial": (lambda: pm.NegativeBinomial("y", n=2.5, p=beta()[ARM], observed=Y), stats.beta(12, 3 + TOTAL)),
+    "Bernoulli": (
+        lambda: pm.Bernoulli("y", beta()[ARM], observed=Y > 0),
+        stats.beta(2 + np.array([3, 3, 3]), 4),
+    ),
+    "Binomial, broadcast": (
+        lambda: pm.Binomial("y", 6, beta(), observed=Y.reshape(4, 3)),
+        stats.beta(2 + TOTAL, 27 - TOTAL),
+    ),
+    "NegativeBinomial": (
+        lambda: pm.NegativeBinomial("y", n=2.5, p=beta()[ARM], observed=Y),
+        stats.beta(12, 3 + TOTAL),
+    ),
     "observed twice": (twice, stats.beta(2 + TOTAL, 21 - TOTAL + [1, 0, 3])),
-    "Poisson": (lambda: pm.Poisson("y", TIME * gamma()[ARM] / 2, observed=Y), stats.gamma(2 + TOTAL, scale=1 / (3 + np.bincount(ARM, TIME) / 2))),
-    "Exponential": (lambda: pm.Exponential("y", pm.Exponential("v", 3, shape=3)[ARM], observed=TIME), stats.gamma(5, scale=1 / (3 + np.bincount(ARM, TIME)))),
-    "Gamma": (lambda: pm.Gamma("y", 1.5, 2 * gamma()[ARM], observed=TIME), stats.gamma(8, scale=1 / (3 + 2 * np.bincount(ARM, TIME)))),
-    "Categorical": (lambda: pm.Categorical("y", pm.Dirichlet("v", [1, 2, 3.0]), observed=Y % 3), stats.beta(np.array([5, 7, 6]), np.array([13, 11, 12]))),
-    "Multinomial": (lambda: pm.Multinomial("y", Y.reshape(4, 3).sum(1), pm.Dirichlet("v", np.ones(3)), observed=Y.reshape(4, 3)), stats.beta(1 + TOTAL, 22 - TOTAL)),
-}  # fmt: skip
+    "Poisson": (
+        lambda: pm.Poisson("y", TIME * gamma()[ARM] / 2, observed=Y),
+        stats.gamma(2 + TOTAL, scale=1 / (3 + np.bincount(ARM, TIME) / 2)),
+    ),
+    "Exponential": (
+        lambda: pm.Exponential("y", pm.Exponential("v", 3, shape=3)[ARM], observed=TIME),
+        stats.gamma(5, scale=1 / (3 + np.bincount(ARM, TIME))),
+    ),
+    "Gamma": (
+        lambda: pm.Gamma("y", 1.5, 2 * gamma()[ARM], observed=TIME),
+        stats.gamma(8, scale=1 / (3 + 2 * np.bincount(ARM, TIME))),
+    ),
+    "Categorical": (
+        lambda: pm.Categorical("y", pm.Dirichlet("v", [1, 2, 3.0]), observed=Y % 3),
+        stats.beta(np.array([5, 7, 6]), np.array([13, 11, 12])),
+    ),
+    "Multinomial": (
+        lambda: pm.Multinomial(
+            "y", Y.reshape(4, 3).sum(1), pm.Dirichlet("v", np.ones(3)), observed=Y.reshape(4, 3)
+        ),
+        stats.beta(1 + TOTAL, 22 - TOTAL),
+    ),
+}
 
 
 @pytest.mark.parametrize("name", PAIRS)

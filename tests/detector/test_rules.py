@@ -86,36 +86,85 @@ OPERATIONS = {
     "cumsum": lambda x, y, rng: x.cumsum(rng.integers(2)),
     "dot": lambda x, y, rng: x @ y + pt.dot(x[0], y),
     "stacked dot": lambda x, y, rng: pt.stack([x, y]) @ (np.tri(SIDE) @ x),
-    "shapes": lambda x, y, rng: SpecifyShape()(x, SIDE, SIDE).T.reshape((2, -1))[:, None] * y.shape[0],
+    "shapes": lambda x, y, rng: (
+        SpecifyShape()(x, SIDE, SIDE).T.reshape((2, -1))[:, None] * y.shape[0]
+    ),
     "alloc": lambda x, y, rng: pt.alloc(x[0], 2, SIDE) + pt.empty((2, SIDE))[:].set(y[:2]),
     "split": lambda x, y, rng: pt.split(x, [1, 3], n_splits=2)[1],
-    "diagonals": lambda x, y, rng: pt.diagonal(x, 1).sum() + pt.fill_diagonal(x, y[0, 0]) + pt.fill_diagonal_offset(y, x[0, 0], 1),
+    "diagonals": lambda x, y, rng: (
+        pt.diagonal(x, 1).sum()
+        + pt.fill_diagonal(x, y[0, 0])
+        + pt.fill_diagonal_offset(y, x[0, 0], 1)
+    ),
     "repeat": lambda x, y, rng: pt.repeat(x, [2, 0, 1, 3], axis=0),
     "permute": lambda x, y, rng: pt.permute_row_elements(x, rng.permutation(SIDE)),
     "join dims": lambda x, y, rng: pt.split_dims(pt.join_dims(x, 0, 2), (2, 8), 0),
     "contiguous": lambda x, y, rng: extra_ops.cpu_contiguous(x.T),
-    "scalars": lambda x, y, rng: pt.tensor_from_scalar(pt.scalar_from_tensor(x[0, 1])) + pt.shape_padleft(y).shape[1] + Shape_i(0)(x),
+    "scalars": lambda x, y, rng: (
+        pt.tensor_from_scalar(pt.scalar_from_tensor(x[0, 1]))
+        + pt.shape_padleft(y).shape[1]
+        + Shape_i(0)(x)
+    ),
     "choose": lambda x, y, rng: pt.choose(index(rng) % 2, pt.stack([x[0], y[1]])),
     "ifelse": lambda x, y, rng: pytensor.ifelse(y[0, 0] > 0, x, x[::-1]),
-    "softmax": lambda x, y, rng: pt.log(pt.special.softmax(x / 50, axis=1)) + pt.logsumexp(y / 50, axis=0),
-    "solve": lambda x, y, rng: pt.linalg.solve(steady(x), y, assume_a=rng.choice(["gen", "sym", "pos"])),
-    "triangular": lambda x, y, rng: pt.linalg.solve_triangular(steady(x), y[0], lower=rng.random() < 0.5, unit_diagonal=rng.random() < 0.5),
-    "cholesky": lambda x, y, rng: pt.linalg.cho_solve((pt.linalg.cholesky(steady(x), lower=False), False), y),
+    "softmax": lambda x, y, rng: (
+        pt.log(pt.special.softmax(x / 50, axis=1)) + pt.logsumexp(y / 50, axis=0)
+    ),
+    "solve": lambda x, y, rng: pt.linalg.solve(
+        steady(x), y, assume_a=rng.choice(["gen", "sym", "pos"])
+    ),
+    "triangular": lambda x, y, rng: pt.linalg.solve_triangular(
+        steady(x), y[0], lower=rng.random() < 0.5, unit_diagonal=rng.random() < 0.5
+    ),
+    "cholesky": lambda x, y, rng: pt.linalg.cho_solve(
+        (pt.linalg.cholesky(steady(x), lower=False), False), y
+    ),
     "inverse": lambda x, y, rng: pt.linalg.inv(steady(x)) * pt.linalg.det(steady(y)),
     "tensorsolve": lambda x, y, rng: pt.linalg.tensorsolve(steady(x), y[0] * 1.0),
     "lstsq": lambda x, y, rng: pt.linalg.lstsq(np.tri(SIDE)[:, :3], y * 1.0, 1e-12)[0],
     "sylvester": lambda x, y, rng: pt.linalg.solve_sylvester(np.tri(SIDE), np.eye(SIDE), y * 1.0),
     "block diagonal": lambda x, y, rng: pt.linalg.block_diag(x, y),
-    "convolve": lambda x, y, rng: convolve1d(x, y[0, :2], mode=rng.choice(["full", "valid"])).sum() + convolve2d(x, y[:2, :2]),
+    "convolve": lambda x, y, rng: (
+        convolve1d(x, y[0, :2], mode=rng.choice(["full", "valid"])).sum() + convolve2d(x, y[:2, :2])
+    ),
     "fft": lambda x, y, rng: fft.irfft(fft.rfft(x * 1.0) * 2),
-    "scan": lambda x, y, rng: scan(lambda e, s: s[index(rng)] / 2 + e, x * 1.0, y[0].astype("float64")),
-    "scan that sets": lambda x, y, rng: scan(lambda e, s: s[index(rng)].set(s / 3) + e, x * 1.0, y[0].astype("float64")),
-    "sparse products": lambda x, y, rng: sparse.structured_dot(MATRIX, x) + sparse.dot(y, MATRIX) + sparse.true_dot(as_sparse(x), y).toarray(),
-    "sparse arithmetic": lambda x, y, rng: sparse.sp_sum(as_sparse(x) * as_sparse(y) + as_sparse(x) * y + sparse.mul_s_v(as_sparse(x), y[0]), 0) + (as_sparse(x) + y),
-    "sparse moves": lambda x, y, rng: sparse.vstack([sparse.hstack([as_sparse(x).T, sparse.remove0(as_sparse(y))], "csr")[1:, :4], as_sparse(x)[[0, 0]]], "csr").toarray() + sparse.diag(sparse.csc_from_dense(x)) + as_sparse(x)[[0, 1], [1, 1]].sum() + as_sparse(y)[1, 2],
-    "sparse scaling": lambda x, y, rng: sparse.row_scale(sparse.col_scale(sparse.csc_from_dense(x), y[0]), y[1]).toarray() + sparse.basic.RowScaleCSC()(sparse.csc_from_dense(x), y[2]).toarray(),
-    "sparse repeats": lambda x, y, rng: sparse.CSR(x[0], *(np.int32(a) for a in (index(rng) % 2, [0, 3, 4], [2, 2]))).toarray(),
-}  # fmt: skip
+    "scan": lambda x, y, rng: scan(
+        lambda e, s: s[index(rng)] / 2 + e, x * 1.0, y[0].astype("float64")
+    ),
+    "scan that sets": lambda x, y, rng: scan(
+        lambda e, s: s[index(rng)].set(s / 3) + e, x * 1.0, y[0].astype("float64")
+    ),
+    "sparse products": lambda x, y, rng: (
+        sparse.structured_dot(MATRIX, x)
+        + sparse.dot(y, MATRIX)
+        + sparse.true_dot(as_sparse(x), y).toarray()
+    ),
+    "sparse arithmetic": lambda x, y, rng: (
+        sparse.sp_sum(
+            as_sparse(x) * as_sparse(y) + as_sparse(x) * y + sparse.mul_s_v(as_sparse(x), y[0]), 0
+        )
+        + (as_sparse(x) + y)
+    ),
+    "sparse moves": lambda x, y, rng: (
+        sparse.vstack(
+            [
+                sparse.hstack([as_sparse(x).T, sparse.remove0(as_sparse(y))], "csr")[1:, :4],
+                as_sparse(x)[[0, 0]],
+            ],
+            "csr",
+        ).toarray()
+        + sparse.diag(sparse.csc_from_dense(x))
+        + as_sparse(x)[[0, 1], [1, 1]].sum()
+        + as_sparse(y)[1, 2]
+    ),
+    "sparse scaling": lambda x, y, rng: (
+        sparse.row_scale(sparse.col_scale(sparse.csc_from_dense(x), y[0]), y[1]).toarray()
+        + sparse.basic.RowScaleCSC()(sparse.csc_from_dense(x), y[2]).toarray()
+    ),
+    "sparse repeats": lambda x, y, rng: sparse.CSR(
+        x[0], *(np.int32(a) for a in (index(rng) % 2, [0, 3, 4], [2, 2]))
+    ).toarray(),
+}
 
 
 def compare(build, dtypes, rng, constant=None):

@@ -17,6 +17,7 @@ from pymc_exact.gaussian.factor import Factor
 from pymc_exact.gaussian.perturbation import PerturbAndSolve
 from pymc_exact.gaussian.sparse import supernodal
 from pymc_exact.gaussian.sparse.ordering import Pattern
+from pymc_exact.posterior.posterior import fit_of
 
 
 def walk(spelling, steps, known=False):
@@ -245,16 +246,18 @@ def test_a_car_determinant_next_to_its_bounds():
     graph = scipy.sparse.block_diag([scipy.sparse.csr_matrix(ring + ring.T), 1 - np.eye(3)], "csr")
     angles = np.pi * np.concatenate([np.arange(1300) / 1300, np.arange(3) / 3])
 
-    def evidence(alpha):  # given alpha, as the only value that a hyperparameter can take
+    def log_density(alpha):
+        """Less that at alpha = 0."""
         with pm.Model() as model:
-            known = alpha + 0 * pm.Bernoulli("unused", 0.5)
+            known = alpha * pm.Bernoulli("dependent", 0.5)
             pm.CAR("y", np.zeros(1303), graph, known, 1.0, observed=np.zeros(1303))
-        return pe.solve(model).log_evidence()
+        joint, states = fit_of(pe.solve(model)).model.joint, {"dependent": np.arange(2)}
+        return np.diff(joint.log_likelihood(states, 2))[0]
 
     for alpha in (0.3, 0.999, 1 - 1e-8, 1 - 1e-13, -1 + 1e-13):
         away = np.sin(angles) if alpha > 0 else np.cos(angles)
         expected = np.log(1 - abs(alpha) + 2 * abs(alpha) * away**2).sum() / 2
-        assert_allclose(evidence(alpha), expected, atol=1e-4, rtol=0)
+        assert_allclose(log_density(alpha), expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("lanes", [1, 3, 8, 19])

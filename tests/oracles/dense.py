@@ -45,6 +45,12 @@ def quadratic_posterior(model):
     return mean, np.linalg.inv(precision), evidence
 
 
+def _zero_sum_axes(model, rv):
+    transform = model.rvs_to_transforms[rv]
+    named = [rv.type.dims.index(dim) for dim in getattr(transform, "dims", ())]
+    return named or getattr(transform, "zerosum_axes", ())
+
+
 class GivenHyperparameters:
     """The Gaussian block given the other unknowns, from PyMC's log density and its gradient."""
 
@@ -58,9 +64,7 @@ class GivenHyperparameters:
         logp = sum(pt.as_tensor(term, allow_xtensor_conversion=True).sum() for term in terms)
         self.inputs, self.gaussian = list(free.values()), list(gaussian)
         self.logp = self._compiled([logp])
-        self.sums = {
-            k: getattr(model.rvs_to_transforms[model[k]], "zerosum_axes", ()) for k in gaussian
-        }
+        self.sums = {k: _zero_sum_axes(model, model[k]) for k in gaussian}
         self._gradient = lambda: self._compiled(
             pytensor.grad(logp, [free[model[k]] for k in gaussian])
         )

@@ -197,7 +197,7 @@ def field(rng):
 
 
 def process(rng):
-    """A Gaussian process that may follow a fast wave or call it noise; its height may be unknown."""
+    """A Gaussian process that may follow a fast wave or call it noise."""
     x = np.sort(rng.uniform(0, 10, rng.integers(25, 50)))
     y = rng.uniform(0.5, 2) * np.sin(rng.uniform(0.3, 0.9) * x) + rng.uniform(0.15, 0.7) * np.sin(
         rng.uniform(3, 7) * x

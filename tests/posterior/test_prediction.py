@@ -7,8 +7,16 @@ import pymc as pm
 import pytest
 from checks import example
 from numpy.testing import assert_allclose, assert_array_equal
-from oracles.dense import flat, noise, spd
-from scipy import stats
+from oracles.dense import (
+    flat,
+    half_normal,
+    interval_axis,
+    log_axis,
+    noise,
+    quadratic_posterior,
+    spd,
+)
+from scipy import optimize, special, stats
 
 import pymc_exact as pe
 
@@ -27,32 +35,69 @@ def hierarchy(x=X, group=GROUP, y=Y, labels="abc", known=False, u=None, family=p
     return model
 
 
+class Reference:
+    """`hierarchy` by dense algebra on a fine grid of (tau, sigma), with room for a fourth group."""
+
+    def __init__(self, known, y=Y):
+        axes = interval_axis(0, 16, 150), log_axis(0.05, 100, 700)
+        (tau, sigma), volume = np.ix_(axes[0][0], axes[1][0]), np.outer(axes[0][1], axes[1][1])
+        self.log_prior = half_normal(tau, 1) + half_normal(sigma, 1) + np.log(volume)
+        self.tau, self.sigma, self.y = tau.ravel(), sigma.ravel(), y
+        if known:
+            self.tau, self.sigma, self.log_prior = np.ones(1), np.full(1, 0.5), np.zeros((1, 1))
+
+    def _signal(self, x, group):
+        """The covariance of mu at each tau."""
+        shared = np.outer(group, group) / 4 + np.outer(x, x)
+        return shared + self.tau[:, None, None] ** 2 * np.equal.outer(group, group)
+
+    def _heights(self, kept):
+        spectrum, self.vectors = np.linalg.eigh(self._signal(X[kept], GROUP[kept]))
+        self.variance = spectrum[:, None] + self.sigma[:, None] ** 2
+        self.rotated = (self.y[kept] @ self.vectors)[:, None]
+        terms = stats.norm.logpdf(self.rotated, 0, np.sqrt(self.variance))
+        return self.log_prior + terms.sum(axis=2)
+
+    def log_evidence(self, kept):
+        return special.logsumexp(self._heights(kept))
+
+    def future(self, x, group):
+        """The summary of new observations, and their covariance."""
+        weight = special.softmax(self._heights(slice(None)))
+        joint = self._signal(np.append(X, x), np.append(GROUP, group))
+        cross = joint[:, 18:, :18] @ self.vectors
+        means = np.einsum("tik,tsk->tsi", cross, self.rotated / self.variance)
+        within = joint[:, None, 18:, 18:] + self.sigma[:, None, None] ** 2 * np.eye(len(x))
+        within -= np.einsum("tik,tsk,tjk->tsij", cross, 1 / self.variance, cross)
+        mean, sds = np.tensordot(weight, means), np.sqrt(np.einsum("tsii->tsi", within))
+        between = (means - mean)[..., None] * (means - mean)[..., None, :]
+        covariance = np.tensordot(weight, within + between)
+
+        def quantile(level, k):
+            def excess(q):
+                return np.sum(weight * special.ndtr((q - means[..., k]) / sds[..., k])) - level
+
+            return optimize.brentq(excess, -50, 50)
+
+        ends = [[quantile(level, k) for k in range(len(x))] for level in (0.055, 0.945)]
+        return np.column_stack([mean, np.sqrt(covariance.diagonal()), *ends]), covariance
+
+
 def assert_same(found, expected, tolerance=3e-3):
-    gaps = (found.to_numpy() - expected.to_numpy()) / expected[["sd"]].to_numpy()
-    assert_allclose(gaps, 0, atol=tolerance)
-
-
-def with_future(x, group, labels="abc", **options):
-    """The same model, with the new observations declared as unknowns."""
-    with hierarchy(labels=labels, **options) as model:
-        sigma = model.named_vars.get("sigma", 0.5)
-        pm.Normal("future", model["a"][group] + model["b"] * x, sigma)
-    return pe.solve(model)
+    assert_allclose((found.to_numpy() - expected) / expected[:, 1:2], 0, atol=tolerance)
 
 
 @pytest.mark.parametrize("known", [True, False])
 def test_predict_new_rows(known):
     model, new = hierarchy(known=known), {"x": [0.0, 1, 2, -3], "group": [2, 0, 0, 1]}
-    predictive, reference = (
-        pe.solve(model).predict(new),
-        with_future(np.array(new["x"]), new["group"], known=known),
-    )
-    assert_same(predictive.summary(), reference.summary("future"))
+    predictive = pe.solve(model).predict(new)
+    summary, covariance = Reference(known).future(new["x"], new["group"])
+    assert_same(predictive.summary(), summary)
     tree = predictive.sample(5000, random_seed=0)
     assert set(tree["predictions"].data_vars) == {"y", "mu"}
     assert_array_equal(tree["predictions_constant_data"]["x"], new["x"])
     draws = tree["predictions"]["y"].to_numpy().reshape(-1, 4)
-    assert_allclose(np.cov(draws.T), reference.cov("future"), atol=0.03)
+    assert_allclose(np.cov(draws.T), covariance, atol=0.03)
     assert model["x"].get_value().shape == (18,)
 
 
@@ -68,9 +113,7 @@ def test_predict_a_new_group(labels, u, group):
     predictive = pe.solve(hierarchy()).predict(
         {"x": [1.0, 2], "group": group, "u": u}, coords={"g": list(labels)}
     )
-    assert_same(
-        predictive.summary(), with_future(np.array([1.0, 2]), [3, 0], "abcd").summary("future")
-    )
+    assert_same(predictive.summary(), Reference(False).future([1.0, 2], [3, 0])[0])
 
 
 @pytest.mark.parametrize("steps", [20, 300])
@@ -130,16 +173,12 @@ def test_predict_refuses(data, coords, message):
         pe.solve(hierarchy(known=True)).predict(data, coords=coords)
 
 
-def assert_loo(build, count, groups=None):
-    """`build(kept)` gives the model with only some observations."""
+def assert_loo(model, log_evidence, count, groups=None):
+    """`log_evidence(kept)` is that of only some observations."""
     labels = np.arange(count) if groups is None else groups
-    posterior = pe.solve(build(np.ones(count, bool)))
-    refits = [
-        pe.solve(build(labels != k), tolerance=1e-3).log_evidence() for k in np.unique(labels)
-    ]
-    result = posterior.loo(groups)
-    assert_allclose(result.elpd_i, posterior.log_evidence() - np.array(refits), atol=0.01, rtol=0)
-    return result
+    without = np.array([log_evidence(labels != k) for k in np.unique(labels)])
+    expected = log_evidence(np.ones(count, bool)) - without
+    assert_allclose(pe.solve(model).loo(groups).elpd_i, expected, atol=0.01, rtol=0)
 
 
 @pytest.mark.parametrize("groups", [None, GROUP, np.arange(18) // 4])
@@ -147,34 +186,42 @@ def assert_loo(build, count, groups=None):
 @pytest.mark.parametrize("known", [True, False])
 def test_loo_of_a_hierarchy(known, outlier, groups):
     y = Y + outlier * (np.arange(18) == 5)
-    assert_loo(lambda kept: hierarchy(X[kept], GROUP[kept], y[kept], known=known), 18, groups)
+    assert_loo(hierarchy(y=y, known=known), Reference(known, y).log_evidence, 18, groups)
 
 
 def test_loo_with_one_observation_in_each_group():
-    m = example("eight_schools")
+    m, (tau, volume) = example("eight_schools"), log_axis(1e-6, 1e4, 200)
+    with pm.Model() as model:
+        theta = pm.Normal("theta", pm.Normal("mu", 0, 5), pm.HalfCauchy("tau", 5), shape=8)
+        pm.Normal("y", theta, m.ERRORS, observed=m.EFFECTS)
 
-    def build(kept):
-        with pm.Model() as model:
-            theta = pm.Normal("theta", pm.Normal("mu", 0, 5), pm.HalfCauchy("tau", 5), shape=8)
-            pm.Normal("y", theta[kept], m.ERRORS[kept], observed=m.EFFECTS[kept])
-        return model
+    def log_evidence(kept):
+        covariances = (25 + np.diag(t**2 + m.ERRORS[kept] ** 2) for t in tau)
+        heights = [stats.multivariate_normal.logpdf(m.EFFECTS[kept], cov=c) for c in covariances]
+        return special.logsumexp(heights, b=volume * stats.halfcauchy.pdf(tau, scale=5))
 
-    assert_loo(build, 8)
+    assert_loo(model, log_evidence, 8)
 
 
 @pytest.mark.parametrize("groups", [None, np.arange(10) % 3])
 def test_loo_with_correlated_rows(groups):
     x = np.linspace(0, 5, 10)[:, None]
     y = np.sin(x[:, 0]) + noise(10) / 4
+    with pm.Model() as model:
+        covariance = pm.gp.cov.ExpQuad(1, ls=pm.Gamma("length", 4, 3))
+        gp = pm.gp.Marginal(mean_func=pm.gp.mean.Constant(pm.Normal("m")), cov_func=covariance)
+        gp.marginal_likelihood("y", x, y, sigma=pm.HalfNormal("s"))
+    (length, by_length), (s, by_s) = log_axis(0.02, 12, 150), log_axis(1e-5, 6, 200)
+    prior = np.outer(by_length * stats.gamma.pdf(length, 4, scale=1 / 3), by_s * stats.norm.pdf(s))
 
-    def build(kept):
-        with pm.Model() as model:
-            covariance = pm.gp.cov.ExpQuad(1, ls=pm.Gamma("length", 4, 3))
-            gp = pm.gp.Marginal(mean_func=pm.gp.mean.Constant(pm.Normal("m")), cov_func=covariance)
-            gp.marginal_likelihood("y", x[kept], y[kept], sigma=pm.HalfNormal("s"))
-        return model
+    def log_evidence(kept):
+        kernel = 1 + np.exp(-(((x[kept] - x[kept].T) / length[:, None, None]) ** 2) / 2)
+        spectrum, vectors = np.linalg.eigh(kernel)
+        sds = np.sqrt(spectrum[:, None] + s[:, None] ** 2 + 1e-6)  # with PyMC's jitter
+        heights = stats.norm.logpdf((y[kept] @ vectors)[:, None], 0, sds).sum(axis=2)
+        return special.logsumexp(heights, b=prior)
 
-    assert_loo(build, 10, groups)
+    assert_loo(model, log_evidence, 10, groups)
 
 
 def test_loo_by_group_in_a_large_model():
@@ -189,13 +236,18 @@ def test_loo_by_group_in_a_large_model():
 
 
 def test_loo_with_many_hyperparameters():
-    def build(kept):
-        with pm.Model() as model:
-            sigma = pm.Gamma("sigma", 8, 8, shape=4)[np.arange(12) % 4]
-            pm.Normal("y", pm.Normal("mu"), sigma[kept], observed=Y[:12][kept])
-        return model
+    group, y = np.arange(12) % 4, Y[:12]
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("mu"), pm.Gamma("sigma", 8, 8, shape=4)[group], observed=y)
+    (mu, by_mu), (sigma, by_sigma) = interval_axis(-5, 5, 200), log_axis(0.02, 8, 200)
+    rows = stats.norm.pdf(y[:, None, None], mu[:, None], sigma)
+    prior = by_sigma * stats.gamma.pdf(sigma, 8, scale=1 / 8)
 
-    assert_loo(build, 12)
+    def log_evidence(kept):  # given mu, the four scales are independent
+        each = [rows[kept & (group == k)].prod(axis=0) @ prior for k in range(4)]
+        return np.log(np.prod(each, axis=0) @ (by_mu * stats.norm.pdf(mu)))
+
+    assert_loo(model, log_evidence, 12)
 
 
 def test_compare_takes_loo_and_copies_have_equal_evidence():
@@ -222,12 +274,12 @@ def test_the_estimator_is_the_posterior_mean_for_any_observations():
     rule, others = posterior.estimator(), noise(2, 5, 3)
     assert_allclose(rule.offset + rule.weights @ m.OBSERVED, flat(posterior.mean()))
     assert_allclose(rule.mse, flat(posterior.std()) ** 2)
-    assert_allclose(rule({"x": others})["w"][1, 3], flat(pe.solve(m.build(others[1, 3])).mean()))
+    assert_allclose(rule({"x": others})["w"][1, 3], quadratic_posterior(m.build(others[1, 3]))[0])
     with pytest.raises(pe.SolveError, match=r"ends in \(3,\)"):
         rule({"x": np.zeros(4)})
     hierarchical = pe.solve(hierarchy(known=True)).estimator()
     assert_allclose(
-        flat(hierarchical({"y": -Y})), flat(pe.solve(hierarchy(y=-Y, known=True)).mean())
+        flat(hierarchical({"y": -Y})), quadratic_posterior(hierarchy(y=-Y, known=True))[0]
     )
 
 

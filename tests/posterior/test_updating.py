@@ -186,7 +186,7 @@ def test_a_saved_posterior_is_the_same_in_a_new_process(streamed, tmp_path):
     )
     posterior.save(tmp_path / "first.nc")
     script = (
-        "import sys, pymc_exact as pe; from test_updating import *; "
+        "import sys, pymc_exact as pe; from posterior.test_updating import *; "
         "p = pe.load(sys.argv[1], build(groups=3)); p.summary().to_csv(sys.argv[2]); "
         "p.update(ROWS[200:]).save(sys.argv[1])"
     )

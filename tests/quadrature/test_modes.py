@@ -3,12 +3,14 @@
 import numpy as np
 import pymc as pm
 import pytest
-from checks import worst_error, wrong_mode
+from checks import worst_error
 from oracles.dense import noise
 from oracles.rival_modes import FAMILIES, Prior, with_directions
 
 import pymc_exact as pe
+from pymc_exact.posterior import fit
 from pymc_exact.quadrature import modes
+from pymc_exact.quadrature.newton import Mode
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -16,6 +18,12 @@ from pymc_exact.quadrature import modes
 def test_against_brute_force(family, seed):
     model, truth = family(np.random.default_rng(seed))
     assert worst_error(pe.solve(model), truth) < (1e-3 if len(truth) <= 3 else 1e-2)
+
+
+def wrong_mode(density):
+    """For groups near 30 under a narrow prior: the mode at which the noise explains it all."""
+    centre = np.array([0.0, 3.36])
+    return Mode(centre, np.diag([0.7, 0.1]), density(centre[None])[0], settled=True)
 
 
 def test_groups_far_from_their_prior_need_the_rival_explanations(monkeypatch):
@@ -34,7 +42,15 @@ def test_groups_far_from_their_prior_need_the_rival_explanations(monkeypatch):
     def stuck_at_first(density, starts, basis, known=()):
         return climb(density, starts, basis, known=known) if known else [wrong_mode(density)]
 
+    def recorded(*args):
+        found = modes.find_modes(*args)
+        noise_scales.append(np.exp(found[0].centre[1]))
+        return found
+
+    noise_scales = []
     monkeypatch.setattr(modes, "climb", stuck_at_first)
+    monkeypatch.setattr(fit, "find_modes", recorded)
     assert worst_error(pe.solve(model), truth) < 1e-3
     monkeypatch.setattr(modes, "_rival_explanations", lambda *_: [])
-    assert worst_error(pe.solve(model), truth) > 10
+    pe.solve(model)
+    assert noise_scales[0] < 1 < 20 < noise_scales[1]

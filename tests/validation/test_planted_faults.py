@@ -4,7 +4,7 @@ import numpy as np
 import pymc as pm
 import pytest
 import xarray as xr
-from checks import assert_conditionals_match, wrong_mode
+from checks import assert_conditionals_match
 from oracles.dense import noise
 
 import pymc_exact as pe
@@ -12,7 +12,6 @@ from pymc_exact.detector.distributions.base import Density
 from pymc_exact.detector.lowering.rows import Layout
 from pymc_exact.gaussian.factor import Factor
 from pymc_exact.gaussian.variances import Variances
-from pymc_exact.posterior import fit
 
 
 def hierarchy(groups):
@@ -60,15 +59,15 @@ def test_a_fault_in_a_model_too_large_for_dense_algebra(monkeypatch):
 
 
 @pytest.mark.parametrize("sampler", ["pymc", "nutpie"])
-def test_a_dropped_mode_is_found_by_chains_that_start_apart(sampler, monkeypatch):
+def test_a_dropped_mode_is_found_by_chains_that_start_apart(sampler):
     y = 30 + 3 * noise(8, 1) + 0.8 * noise(8, 6, seed=1)
     with pm.Model() as model:
         level = pm.Normal("level", 0, pm.HalfNormal("tau", 1), shape=8)
         pm.Normal("y", level, pm.HalfNormal("sigma", 10), observed=y.T)
-    monkeypatch.setattr(fit, "find_modes", lambda density, *_: [wrong_mode(density)])
-    result = pe.validate(
-        model, nuts_sampler=sampler, draws=200, tune=300, random_seed=0, progressbar=False
-    )
+    with model.copy() as without:  # the same density where the noise explains it all
+        pm.Potential("dropped", -10 * pm.math.maximum(10 - without["sigma"], 0) ** 3)
+    options = {"draws": 200, "tune": 300, "random_seed": 0, "progressbar": False}
+    result = pe.validate(model, posterior=pe.solve(without), nuts_sampler=sampler, **options)
     assert result.posterior.mean()["sigma"] > 20
     assert result.verdict != "agree"
     assert "mode" in result.explanation

@@ -72,7 +72,7 @@ def _joined(parts: list[Laplace], axis: int) -> Laplace:
 
 
 def _modes(plate: Plate, probes: Array) -> tuple[Laplace, Array]:
-    """Seeds (states, modes, copies) that lead to every mode with mass, and how many a copy needs."""
+    """Seeds (states, modes, copies) that lead to each mode with mass, and how many are needed."""
     size, shape = plate.dimension, (len(plate.states), 1, len(plate))
     start = np.broadcast_to(plate.axes.start[:, :size], (*shape, size))
     seeds = Laplace(start, np.broadcast_to(np.eye(size) / 2, (*shape, size, size)), np.zeros(shape))

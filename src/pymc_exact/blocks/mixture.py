@@ -89,7 +89,7 @@ class Mixture(ABC):
         each = self._each(level[:, None])
         low, high = np.fmin.reduce(each, axis=1), np.fmax.reduce(each, axis=1)
         if each.shape[1] == 1 or not ((level > 0) & (level < 1)).all():
-            return np.where(level > 0, high, low)
+            return np.asarray(np.where(level > 0, high, low))
         if self.discrete:
             return self._least_integer(level, low, high)
         score, (means, sds) = ndtri(level), self._spread()

@@ -179,7 +179,7 @@ class Plate(Block):
         return Weighed(rule, modes, u, np.where(log_weight < np.inf, log_weight, -np.inf), loss)
 
     def _log_shares(self, modes: Laplace, u: Array) -> Array:
-        """Each mode's share of the density at its own nodes. The shares at a point add up to one."""
+        """Each mode's share of the density at its own nodes. A point's shares add up to one."""
         count, shares = self.components // len(self.states), np.empty(u.shape[:-1])
         for own in range(self.components):
             rivals = modes[:, own - own % count : own - own % count + count]

@@ -64,7 +64,7 @@ class PlateReader:
             halves = [
                 weight * (np.maximum(sign * means, 0) + np.sqrt(variances)) for sign in (1, -1)
             ]
-            whole = [sum(halves), sum(halves), squares]
+            whole = [both := halves[0] + halves[1], both, squares]
             shares = [
                 (part @ found.rule.boundary).sum(axis=2) / (total.sum(axis=(2, 3)) + 1e-300)
                 for part, total in zip([*halves, squares], whole, strict=True)
@@ -74,7 +74,7 @@ class PlateReader:
         return np.concatenate(self.reduced(theta, level, reduce), axis=2)
 
     def settled(self, centre: Array, tolerance: float) -> tuple[int, Divergent, float]:
-        """At one θ: the level at which the moments meet a tolerance, the infinite ones, the error."""
+        """At one θ: the level that meets a tolerance, the infinite moments, and the error."""
         plate, theta = self.plate, centre[None]
         before, widest = (
             self._moments(theta, plate.coarse_level)[..., 0],

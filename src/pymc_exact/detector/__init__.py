@@ -12,13 +12,13 @@ from pymc_exact.detector.analysis.diagnosis import (
 from pymc_exact.detector.compiled import CompiledModel, take_snapshot
 from pymc_exact.detector.frontends import as_reported, pymc_model
 from pymc_exact.detector.lowering.plan import Choices, Plan
+from pymc_exact.detector.lowering.readouts import Located, Quantity, is_heavy_ratio, locate, some_of
 from pymc_exact.detector.queries.batches import Compressed, Compressor, merge, updated
 from pymc_exact.detector.queries.evaluation import Evaluator, Sampler
 from pymc_exact.detector.queries.fingerprints import MismatchError, Record, record, restored
 from pymc_exact.detector.queries.holdouts import Observations, summed
 from pymc_exact.detector.queries.linear_rule import linear_rule
 from pymc_exact.detector.queries.prediction import Prediction
-from pymc_exact.detector.queries.readouts import Located, Quantity, is_heavy_ratio, locate, some_of
 from pymc_exact.detector.snapshot import Dimensions, Snapshot
 from pymc_exact.detector.structure import Structure
 

@@ -17,8 +17,8 @@ from pymc_exact.detector.frontends import snapshot_of
 from pymc_exact.detector.graph import Value
 from pymc_exact.detector.lowering.joint import Joint
 from pymc_exact.detector.lowering.plan import Choices, Plan
+from pymc_exact.detector.lowering.readouts import Quantity
 from pymc_exact.detector.lowering.rows import Layout
-from pymc_exact.detector.queries.readouts import Quantity
 from pymc_exact.detector.snapshot import Snapshot
 from pymc_exact.detector.structure import Structure
 from pymc_exact.detector.trace import STRAY, is_random
@@ -190,7 +190,8 @@ class CompiledModel:
                 foreign = is_random(var.owner) if var.owner else type(var) is pt.TensorVariable
                 if var not in own and (foreign or var.name in snapshot.data):
                     raise InvalidModelError(
-                        f"'{name}' uses {quoted([var.name]) if var.name else 'a variable'}, which is not part of the model "
+                        f"'{name}' uses {quoted([var.name]) if var.name else 'a variable'}, "
+                        "which is not part of the model "
                         "that was solved. Take variables from that model, as in model['a']."
                     )
             found[name] = expression

@@ -43,7 +43,7 @@ def _checksum(array: Array) -> bytes:
         a
         for at in pieces(len(table), 64)
         for a in (
-            table[at].sum(0) @ np.arange(1, 2 * _CHECKSUM_WIDTH, 2, np.uint64),
+            table[at].sum(0) @ np.arange(1, 2 * _CHECKSUM_WIDTH, 2, dtype=np.uint64),
             table[at].sum(1),
         )
     ]

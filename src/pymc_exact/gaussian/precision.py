@@ -29,8 +29,8 @@ class Precision:
         empty = (*[np.zeros(0, int)] * 5, np.zeros(0))
         i, j, weight, a, b, value = map(np.concatenate, zip(empty, *terms, strict=True))
         blocks = [_clique(rows.support[0]) for rows in self.direct]
-        ends = map(np.concatenate, zip((i, j), *blocks, *wanted, strict=True))
-        self.pattern = pattern = Pattern.covering(size, *ends, apart=apart)
+        first, second = map(np.concatenate, zip((i, j), *blocks, *wanted, strict=True))
+        self.pattern = pattern = Pattern.covering(size, first, second, apart=apart)
         self.blocks = [pattern.locate(*block) for block in blocks]
 
         low, high, pair = distinct_pairs(np.minimum(a, b), np.maximum(a, b))

@@ -23,9 +23,8 @@ class GaussianFactor:
     @classmethod
     def of_terms(cls, coefficients: Array, counts: Array | float) -> GaussianFactor:
         """Σ counts·g[coefficients], for arrays that broadcast."""
-        return cls(
-            (), *(a.ravel() for a in np.broadcast_arrays(coefficients, np.asarray(counts, float)))
-        )
+        coefficients, counts = np.broadcast_arrays(coefficients, np.asarray(counts, float))
+        return cls((), coefficients.ravel(), counts.ravel())
 
     @classmethod
     def product(cls, factors: Iterable[GaussianFactor]) -> GaussianFactor:

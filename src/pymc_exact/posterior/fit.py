@@ -53,7 +53,7 @@ class PartFit:
         return self.integrator.settled[1].error + sum(plate.error for plate in self.part.plates)
 
     def at(self, nodes: Nodes) -> tuple[Array, Array]:
-        """θ at some nodes, and the rounding error allowed at each: more where there is less mass."""
+        """θ at some nodes, and the rounding error allowed at each: more where mass is less."""
         depth = nodes.log_weight.max() - nodes.log_weight
         allowed = rounding_allowed(self.tolerance) * np.exp(np.minimum(depth / 2, 6))
         return self.part.points(nodes.u, nodes.state), allowed

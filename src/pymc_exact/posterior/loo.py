@@ -1,6 +1,7 @@
 """Exact cross-validation.
 
-Given θ, an observation's density without its own data has a closed form. Over θ,Over θ, 1 / p(y_g | rest) is the posterior mean of 1 / p(y_g | rest, θ). Where
+Given θ, an observation's density without its own data has a closed form.
+Over θ, 1 / p(y_g | rest) is the posterior mean of 1 / p(y_g | rest, θ). Where
 that mean lies beyond the posterior's own nodes, as for an outlier, the model is refitted.
 """
 
@@ -111,7 +112,7 @@ def _holdouts(
 ) -> Iterator[tuple[Array, PartFit, Holdouts]]:
     """The units that lie wholly in each block, and how to leave them out there."""
     every = np.concatenate([units for _, units in terms])
-    shared = np.bincount(every).max(initial=0) > 1
+    shared = bool(np.bincount(every).max(initial=0) > 1)
     if shared and (whole := detector.summed(terms, fit.plan)):
         terms, shared = whole, False
     batches = [terms] if shared or len(terms) > _FEW_TERMS else [[term] for term in terms]

@@ -104,7 +104,7 @@ class OfBlock(_OverTheta):
         )
 
     def _tails(self) -> tuple[Divergent, float]:
-        """The moments that are infinite as a scalar outgrows the density; how deep the rest reach."""
+        """The moments that are infinite as a scalar outgrows the density; the reach of others."""
         reader, tails = self.reader, self.fit.integrator.tails
         found, depth = np.zeros((3, reader.size), bool), 0.0
         if (
@@ -164,7 +164,7 @@ class OfBlock(_OverTheta):
         return nodes.weight[kept] / nodes.weight[kept].sum(), [p[:, kept] for p in parameters]
 
     def _spread(self, parameters: list[Array]) -> tuple[Array, Array]:
-        """Means and variances, or something like them, on the scale where components are compared."""
+        """Means and variances, or their like, on the scale where components are compared."""
         if self.reader.family.scipy is None:
             return parameters[0], parameters[1]
         means, variances = self.reader.family.moments(*parameters)

@@ -63,7 +63,7 @@ class Posterior(Summaries):
 
     @property
     def error(self) -> float:
-        """The estimated numerical error of the free and derived variables' means and sds, in sds."""
+        """The estimated numerical error of free and derived variables' moments, in sds."""
         return max([self._error, *(self._query(name).error for name in self._derived)])
 
     _derived: tuple[str, ...] = ()

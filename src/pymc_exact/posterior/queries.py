@@ -27,8 +27,8 @@ def readers(fit: Fit, located: Located) -> Iterator[tuple[Array, PartFit, Reader
         home[plate.units], place[plate.units] = partition.parts + k, np.arange(len(plate))
     home[-1] = count = partition.parts + len(plates)  # for the scalars that span several blocks
     scalars = Grouping(home[located.unit], count)
-    for k in np.flatnonzero(np.diff(scalars.starts)):
-        rows = scalars.members(k[None])[0]
+    for k in np.flatnonzero(np.diff(scalars.starts)).tolist():
+        rows = scalars.members(np.array([k]))[0]
         if k < partition.parts:
             yield rows, fit.parts[k], Reader(readout.take(rows), fit.parts[k].part.block)
         else:

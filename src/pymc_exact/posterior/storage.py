@@ -28,7 +28,7 @@ def save(fit: Fit, path: PathLike) -> None:
     snapshot, saved = fit.model.snapshot, record(fit.model, draws.probes(fit, _PROBES))
     labels, containers = Labels(snapshot.dimensions), list(snapshot.data)
     tolerance = fit.asked and float(fit.asked)
-    header = saved.header | {
+    header: dict[str, Any] = saved.header | {
         "data": containers,
         "coords": list(snapshot.coords),
         "labels": {},
@@ -100,5 +100,6 @@ def load(path: PathLike, snapshot: Snapshot) -> tuple[CompiledModel, float | Non
         return restored(snapshot, data, coords, Record(header, arrays)), header["tolerance"]
     except MismatchError as how:
         raise InvalidModelError(
-            f"This is not the model that {path} was saved from: {how}. Build the model as it was then."
+            f"This is not the model that {path} was saved from: {how}. "
+            "Build the model as it was then."
         ) from how

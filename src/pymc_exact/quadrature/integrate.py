@@ -330,7 +330,7 @@ class Integrator:
         return self.expect(natural, "the hyperparameters", first="")
 
     def log_total(self, on_a_grid: float, at_random: float) -> float:
-        """The log integral alone, to one tolerance if its error is systematic and another if not."""
+        """The log integral alone, to one tolerance if its error is systematic, else another."""
         stage, moments = self.settled
         tolerance = at_random if stage.level.random else on_a_grid
         if moments.error > tolerance:

@@ -74,7 +74,7 @@ class SobolSample:
         return z, u, total + np.log1p(scores.max(axis=0) / 9)
 
     def _adapted(self) -> Proposal:
-        """Refit the transport to its own weighted points; if it still wastes many, add a mixture."""
+        """Refit the transport to its weighted points; if it still wastes many, add a mixture."""
         density, rng = self.basin.density, np.random.default_rng(0)
         count, size = density.affordable(0.3, 1024, 1024 * density.dimension), density.dimension
         proposal, tried = self.proposal, list[tuple[float, Proposal]]()

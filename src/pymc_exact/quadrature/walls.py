@@ -78,7 +78,7 @@ def _require_resolved_tails(density: LogDensity, nodes: Nodes, tolerance: float)
         beyond = nodes.u[node] + 2 * sign * np.eye(density.dimension)[axis]
         if not np.isfinite(density.at(beyond, nodes.state[node])):
             raise AccuracyError(
-                f"Some of the posterior mass of '{density.names[axis]}' lies closer to "
+                f"Some of the posterior mass of '{density.names[int(axis)]}' lies closer to "
                 "a bound, or further out, than double precision can resolve. Use a "
                 "prior that puts less weight there."
             )

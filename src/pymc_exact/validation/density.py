@@ -50,7 +50,8 @@ class DensityCheck:
         return (
             f"Density check {outcome} at {self.points} points: the worst gap from PyMC's log "
             f"density is {self.gap:.1e} nats, with {self.allowed:.1e} allowed, and a second "
-            f"route {'confirms' if self.algebra <= 1 else 'contradicts'} the determinants and variances."
+            f"route {'confirms' if self.algebra <= 1 else 'contradicts'} "
+            "the determinants and variances."
         )
 
 
@@ -117,13 +118,7 @@ def check_density(model: Any, fit: Fit, rng: np.random.Generator) -> DensityChec
                 scalars[slice(size) if block.coordinates is None else block.coordinates] = theta.T
                 scalars[slice(size, None) if block.indices is None else size + block.indices] = x
                 ours, fallen = ours + value, fallen + fall
-            point: dict[Any, Array] = {}
-            evaluator(
-                scalars[:size].T,
-                scalars[size:],
-                rng,
-                lambda name, _, value, point=point: point.update({name: value}),
-            )  # type: ignore[misc]
+            point = _evaluated(evaluator, scalars[:size].T, scalars[size:], rng)
             ours += _of_conjugates(fit, point) - plan.log_jacobian(scalars[:size].T, point)
             theirs = joint({name: value[0] for name, value in point.items()})
             allowed = (1 + abs(ours) + fallen + rows) * (relative + 30 * fit.rounding)
@@ -150,3 +145,12 @@ def _of_conjugates(fit: Fit, point: dict[str, Array]) -> float:
             point[name] = np.minimum(value, marginal.support()[1] - 1e-12)
             total += marginal.logpdf(point[name]).sum()
     return total
+
+
+def _evaluated(
+    evaluator: Evaluator, theta: Array, x: Array, rng: np.random.Generator
+) -> dict[Any, Array]:
+    """Every unknown's value at one point."""
+    point: dict[Any, Array] = {}
+    evaluator(theta, x, rng, lambda name, _, value: point.update({name: value}))
+    return point

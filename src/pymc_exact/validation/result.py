@@ -72,7 +72,8 @@ class Validation(Tabular):
         if comparison.failures:
             apart = comparison.table["r_hat"].max() > _STUCK_APART
             modes = (
-                " Chains from distant starts stayed apart, so look for a mode that either side has missed."
+                " Chains from distant starts stayed apart, "
+                "so look for a mode that either side has missed."
                 if apart
                 else ""
             )

@@ -35,7 +35,8 @@ def nowhere_finite(plan: Plan, part: Part, theta: Array) -> SolveError:
     names = list(part.axes.names) or list(plan.typical)
     return InvalidModelError(
         f"The density of {quoted(bad or names)} is zero or undefined at every "
-        f"value of {quoted(names) or 'the unknowns'} that was tried. Check that scales are positive, "
+        f"value of {quoted(names) or 'the unknowns'} that was tried. "
+        "Check that scales are positive, "
         "covariances positive definite, and observed values possible."
     )
 
@@ -66,7 +67,8 @@ def require_digits(
     flat = [name for name in joint.graph.improper() if name in slots]
     if flat and not losses[1:].max(initial=0) < _NO_DIGITS:
         raise InvalidModelError(
-            f"The posterior is improper: the data do not determine {quoted([k for k in names if k in flat] or flat)}, and "
+            "The posterior is improper: the data do not determine "
+            f"{quoted([k for k in names if k in flat] or flat)}, and "
             "the prior is flat. Give it a proper prior, or remove redundant predictors "
             "and levels without data."
         )

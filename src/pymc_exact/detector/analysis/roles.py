@@ -80,17 +80,18 @@ def _oversized(graph: FactorGraph, plan: Plan, coordinates: Array) -> Obstacle:
             "combinations of values, which is too many to enumerate."
         )
         return Obstacle(names[0], cause, "Narrow the support, or use pm.sample.")
-    names, counts = np.unique(axes.names[axes.states == 0].astype(str), return_counts=True)
+    continuous, counts = np.unique(axes.names[axes.states == 0].astype(str), return_counts=True)
     largest = np.argsort(-counts, kind="stable")[:_EXPLAINED]
     reasons = [
-        f"'{names[k]}' ({counts[k]:,}) is one because {graph.why_held(names[k])}" for k in largest
+        f"'{continuous[k]}' ({counts[k]:,}) is one because {graph.why_held(continuous[k])}"
+        for k in largest
     ]
     cause = (
         f"The model ties together {counts.sum():,} scalar hyperparameters, and at most "
         f"{limits.MAX_HYPERPARAMETERS} can be integrated, besides {limits.MAX_LOCAL} in each of "
         f"any number of groups that are independent given those: {'; '.join(reasons)}."
     )
-    name = str(names[largest[0]])
+    name = str(continuous[largest[0]])
     return Obstacle(name, cause, f"{_advice(graph, name)}, or fix it with pm.do, or use pm.sample.")
 
 
@@ -100,7 +101,8 @@ def _advice(graph: FactorGraph, name: str) -> str:
     others = [d for d in graph.densities if d.opaque and d.role == "likelihood" and d.deps & bit]
     if others:
         return (
-            f"The {others[0].family} likelihood of '{others[0].name}' is not Gaussian. Use a Normal "
+            f"The {others[0].family} likelihood of '{others[0].name}' is not Gaussian. "
+            "Use a Normal "
             f"one if it is adequate, or give each observation just one element of '{name}' and "
             "make those independent"
         )

@@ -183,7 +183,7 @@ class Likelihood:
     def statistics(self, kept: Array | bool = True) -> list[tuple[Value, Array]]:
         """The log density of the kept terms, as `Density.statistics`."""
         ends = np.cumsum([variable.size for variable in self.variables])
-        found = [(np.ones(()), np.sum(self.constant * kept))]
+        found: list[tuple[Value, Array]] = [(np.ones(()), np.sum(self.constant * kept))]
         for statistic, counts in zip(STATISTICS[self.pair], self.counts, strict=True):
             totals = np.bincount(self.positions.ravel(), (counts * kept).ravel(), ends[-1])
             found += zip(

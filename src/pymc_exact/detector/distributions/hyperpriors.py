@@ -119,10 +119,12 @@ def is_restricted(tracer: Tracer, rv: Variable, transform: Any) -> bool:
     if symbolic(*own, *full):
         pairs = zip(own, full, strict=True)
         return not all(symbolic(a) and symbolic(b) and a.digest() == b.digest() for a, b in pairs)
-    own, full = (np.sort([end.ravel() for end in ends], axis=0) for ends in (own, full))
-    unbounded = own[1] >= _FAR  # softplus gets no further than this
-    within = (own[0] <= full[0] + 1e-300) & (
-        (own[1] >= full[1]) | (unbounded & (transform.name == "log_exp_m1"))
+    (low, high), (lowest, highest) = (
+        np.sort([end.ravel() for end in ends], axis=0) for ends in (own, full)
+    )
+    unbounded = high >= _FAR  # softplus gets no further than this
+    within = (low <= lowest + 1e-300) & (
+        (high >= highest) | (unbounded & (transform.name == "log_exp_m1"))
     )
     return not within.all()
 
@@ -210,7 +212,7 @@ def _own_coordinates(
 
 
 def _standard(tracer: Tracer, h: Hyperparameter, free: Expr, scale: Value) -> Value:
-    """The log density of (value - location) / scale, which the value loses once the scale is tiny."""
+    """The log density of (value - location) / scale, which a tiny scale rounds out of a value."""
     if family(h.rv) in ("Normal", "LogNormal", "Laplace"):  # the last by its normal score
         density = gr.subtract(gr.multiply(gr.square(free), -0.5), LOG_2PI / 2)
     else:

@@ -63,7 +63,7 @@ def _through(node: Expr, found: dict[Expr, Array], most: int) -> Array:
 
 def united(lists: Sequence[Array], most: int) -> Array:
     """The union of some lists for each element, in the form that `dependence` gives."""
-    if len(lists) == 2 and np.array_equal(*lists):
+    if len(lists) == 2 and np.array_equal(lists[0], lists[1]):
         return lists[0]
     rows = max(map(len, lists)) if all(map(len, lists)) else 0
     joined = distinct_in_rows(np.hstack([np.broadcast_to(a, (rows, a.shape[1])) for a in lists]))
@@ -117,7 +117,7 @@ def summands(value: Value, weight: float = 1.0) -> list[tuple[Value, float]]:
     found, stack = [], [(value, weight)]
     while stack:
         value, weight = stack.pop()
-        op, args = (value.op, value.args) if symbolic(value) else (None, ())
+        op, args = (value.op, list(value.args)) if symbolic(value) else (None, [])
         constants = [arg for arg in args if not symbolic(arg) and arg.size == 1]
         if op is linalg.SUM or op is moves.RESHAPE:
             stack.append((args[0], weight))

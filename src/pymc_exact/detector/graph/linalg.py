@@ -260,7 +260,7 @@ def _logsumexp(x: Array) -> Array:
     return np.log(np.exp(x - top[..., None]).sum(axis=-1)) + top
 
 
-_LINEAR_SOLVE = {"core": (2, 2), "passes": 1, "held": 0, "keeps_nonzero": True}
+_LINEAR_SOLVE: dict[str, Any] = {"core": (2, 2), "passes": 1, "held": 0, "keeps_nonzero": True}
 solve = _Solve("the matrix of a solve", _solve_general, **_LINEAR_SOLVE)
 solve_lower = _Solve("the matrix of a triangular solve", stacked.solve_lower, **_LINEAR_SOLVE)
 recur = _Solve("the coefficients of a recursion", _recur, **_LINEAR_SOLVE)

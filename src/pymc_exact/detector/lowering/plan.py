@@ -14,12 +14,12 @@ from pymc_exact.blocks.base import Axes
 from pymc_exact.blocks.gaussian import Factors, GaussianBlock
 from pymc_exact.blocks.part import Part
 from pymc_exact.blocks.plate import Plate
-from pymc_exact.detector.analysis.partition import Incidence, Partition, Scalars, partition
 from pymc_exact.detector.distributions.hyperpriors import Coordinates
 from pymc_exact.detector.graph import Value, elements, smoothness
 from pymc_exact.detector.lowering.coefficients import Coefficients
 from pymc_exact.detector.lowering.collapse import collapsed
 from pymc_exact.detector.lowering.joint import Joint
+from pymc_exact.detector.lowering.partition import Incidence, Partition, Scalars, partition
 from pymc_exact.detector.lowering.tables import Tabulator
 from pymc_exact.gaussian.rows import Linear, Rows, stack
 from pymc_exact.gaussian.terms import GaussianFactor
@@ -69,12 +69,12 @@ class Plan:
             inputs[f"{name} in coordinates"] = terms
             priors.append(gr.variable(f"{name} in coordinates", terms.shape, 0))
         continuous = [h for h in self.variables if not h.support]
-        bits = [
+        varying, positive = [
             sum(h.value.deps for h in group)
             for group in (continuous, [h for h in continuous if h.positive])
         ]
         self._natural = [h.value for h in self.variables]
-        self.functions = Tabulator(joint.table.copy(), inputs, *bits)
+        self.functions = Tabulator(joint.table.copy(), inputs, varying, positive)
 
         may_split = coordinates.size > GRID_AXES or not self._within_limits(
             np.arange(coordinates.size)
@@ -84,7 +84,7 @@ class Plan:
 
     @property
     def typical(self) -> dict[str, Array]:
-        """A possible value of each variable that is not Gaussian, on a leading axis of length one."""
+        """A possible value of each variable that is not Gaussian, as a batch of one."""
         return self.coordinates.typical | {k: c.typical for k, c in self.conjugates.items()}
 
     def log_jacobian(self, point: Array, values: dict[str, Array]) -> float:
@@ -184,7 +184,7 @@ class Plan:
             found.append(scipy.sparse.csr_array(linear.matrix != 0) @ of_monomial)
         return functools.reduce(operator.add, found)
 
-    def with_joined(self, table: Coefficients, linear: Linear) -> Linear:
+    def with_joined[T: Linear](self, table: Coefficients, linear: T) -> T:
         """The same rows, with the elements of x that have joined θ as coefficients."""
         moved = np.isin(linear.index, self.joined)
         if not moved.any():
@@ -241,9 +241,9 @@ class Plan:
             for k, slots in self.joint.layout.slots.items()
             if np.isin(slots, self.joined).any()
         ]
-        prior_rows = _stacked([rows for own in declared for rows in own])
-        of_prior_rows = self.incidence(functions, prior_rows, [prior_rows.weight])
-        prior_rows, rows = (self.with_joined(table, r) for r in (prior_rows, rows))
+        stacked_priors = _stacked([rows for own in declared for rows in own])
+        of_prior_rows = self.incidence(functions, stacked_priors, [stacked_priors.weight])
+        prior_rows, rows = self.with_joined(table, stacked_priors), self.with_joined(table, rows)
         rows, row_unit = _compressed(rows, self.unit_of(of_rows))
         joined = (
             table.source(gr.gather([gr.variable(_X, (self.size,), 0)], self.joined))
@@ -275,7 +275,8 @@ class Plan:
         prior_factors = Factors(
             self.functions,
             replace(prior, rows=[prior_rows]),
-            *(Grouping(u, units) for u in prior_units),
+            Grouping(prior_units[0], units),
+            Grouping(prior_units[1], units),
             no_indices,
         )
         naturals = Grouping(self.unit_of(self.incidence(self.functions, None, [natural])), units)
@@ -339,7 +340,7 @@ def _compressed(rows: Rows, unit: Array) -> tuple[Rows, Array]:
 def _plates(
     factors: Factors, theta: Array, units: Array, members: Grouping, axes: Axes
 ) -> tuple[Plate, ...]:
-    """A plate for each kind of copy: so many continuous scalars, and discrete ones of such sizes."""
+    """A plate for each kind of copy: its number of continuous scalars, and its discrete ones."""
     local, copy = members.members(units)
     rank = np.arange(len(copy)) - copy.searchsorted(copy)
     padded = np.full((len(units), limits.MAX_LOCAL), -1)

@@ -60,7 +60,7 @@ class Layout:
         return form
 
     def reader(self, name: str) -> Callable[[Mapping[str, Array], Array], Array]:
-        """A function from the hyperparameters and vectors x to a variable's values, (points, ...)."""
+        """A function from θ and vectors x to a variable's values, (points, ...)."""
         form, slots = self.affine.bases[name], self.slots[name]
         if self.affine.jacobians or slots.shape != form.shape:
             linear = form.linear()
@@ -173,7 +173,7 @@ def _typical_size(form: Form) -> Array:
 
 def _has_blocks(matrix: Array) -> bool:
     """Whether a matrix is mostly zeros, as one of indicators for many groups is."""
-    return 8 * np.count_nonzero(matrix[:_SAMPLED_ROWS]) < matrix[:_SAMPLED_ROWS].size
+    return 8 * int(np.count_nonzero(matrix[:_SAMPLED_ROWS])) < matrix[:_SAMPLED_ROWS].size
 
 
 def _rows(form: Form, scale: Array, weight: Array) -> list[Rows]:

@@ -1,6 +1,7 @@
 """From draws of the coordinates and of x, to draws of named values."""
 
 from collections.abc import Callable, Hashable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +22,7 @@ class Evaluator:
     """Computes some values, drawing any conjugate variables and responses that they need."""
 
     def __init__(
-        self, plan: Plan, outputs: Mapping[Hashable, Value], samplers: Mapping[str, Sampler] = {}
+        self, plan: Plan, outputs: Mapping[Any, Value], samplers: Mapping[str, Sampler] = {}
     ) -> None:
         layout = plan.joint.layout
         self.plan, self.outputs, self.samplers = plan, outputs, samplers

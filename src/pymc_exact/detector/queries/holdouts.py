@@ -17,7 +17,7 @@ from pymc_exact.detector.distributions.conjugate import Likelihood
 from pymc_exact.detector.factor_graph import FactorGraph
 from pymc_exact.detector.graph import Shape, Value, elements, quadratic
 from pymc_exact.detector.lowering.plan import Plan
-from pymc_exact.detector.queries.readouts import Quantity
+from pymc_exact.detector.lowering.readouts import Quantity
 from pymc_exact.errors import InvalidModelError, UnsupportedModelError
 from pymc_exact.utils.arrays import LOG_2PI, Array, distinct, distinct_pairs
 

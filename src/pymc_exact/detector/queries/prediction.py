@@ -15,9 +15,9 @@ from pymc_exact.detector.compiled import CompiledModel
 from pymc_exact.detector.distributions import likelihood
 from pymc_exact.detector.factor_graph import FactorGraph, blaming
 from pymc_exact.detector.graph import Program, Value
+from pymc_exact.detector.lowering.readouts import Quantity
 from pymc_exact.detector.queries import extension
 from pymc_exact.detector.queries.evaluation import Sampler
-from pymc_exact.detector.queries.readouts import Quantity
 from pymc_exact.detector.trace import Tracer, is_random
 from pymc_exact.errors import InvalidModelError, SolveError, quoted
 from pymc_exact.utils.arrays import Array

@@ -110,7 +110,7 @@ def _with_known_family(plan: Plan, quantity: Quantity) -> tuple[Quantity, Array 
 
 
 def locate(plan: Plan, quantities: Sequence[Quantity], together: bool = False) -> list[Located]:
-    """Those of some quantities that have a known family: in batches of one kind, or all `together`."""
+    """The quantities that have a known family: in batches of one kind, or all `together`."""
     gaussian, batches = (
         plan.joint.graph.proof.gaussian,
         dict[object, list[tuple[Quantity, Array | None]]](),
@@ -158,7 +158,7 @@ def _located(
         for q in quantities
         for p in q.parameters
     )
-    ids = None if conjugate[0] is None else np.hstack(conjugate)  # type: ignore[arg-type]
+    members = None if conjugate[0] is None else np.hstack(conjugate)  # type: ignore[arg-type]
     if (
         plan.partition
         and smoothness.smoothness(
@@ -167,11 +167,10 @@ def _located(
         == gr.JUMPS
         and family is NORMAL
     ):
-        unit = np.where(
-            unit < plan.partition.parts, unit, -1
-        )  # a plate's rules cannot follow a jump
+        # A plate's rules cannot follow a jump.
+        unit = np.where(unit < plan.partition.parts, unit, -1)
     readout = Readout(functions, family, size, tuple(numbers), linear)
-    return Located([q.name for q in quantities], readout, unit, grows and ids is None, ids)
+    return Located([q.name for q in quantities], readout, unit, grows and members is None, members)
 
 
 def is_heavy_ratio(plan: Plan, value: Value) -> bool:
