@@ -53,8 +53,8 @@ def moments(weight, log):
     return mean, np.sqrt(weight @ (np.exp(log) - mean) ** 2)
 
 
-def integrate(priors, log_likelihood, spacing=0.2, finer=5):
-    """A coarse grid over everything, and a finer one wherever that comes within 45 nats."""
+def integrate(priors, log_likelihood, spacing=0.2):
+    """A coarse grid over everything, refined wherever there is mass until it resolves the peak."""
 
     def log_density(points):
         parts = np.array_split(points, len(points) // 20_000 + 1)
@@ -64,13 +64,19 @@ def integrate(priors, log_likelihood, spacing=0.2, finer=5):
     def mesh(axis):
         return np.stack(np.meshgrid(*[axis] * len(priors)), axis=-1).reshape(-1, len(priors))
 
-    coarse = mesh(np.arange(LOW, HIGH, spacing))
-    values = log_density(coarse)
-    cells = coarse[values > values.max() - 45]
-    points = (cells[:, None] + mesh((np.arange(finer) - finer // 2) * spacing / finer)).reshape(
-        -1, len(priors)
-    )
-    weight = special.softmax(log_density(points))
+    points = mesh(np.arange(LOW, HIGH, spacing))
+    values, finer, depth = log_density(points), 5 if len(priors) < 3 else 3, 45
+    while True:
+        cells, spacing = points[values > values.max() - depth], spacing / finer
+        offsets = mesh((np.arange(finer) - finer // 2) * spacing)
+        points = (cells[:, None] + offsets).reshape(-1, len(priors))
+        values, finer, depth = log_density(points), 3, 22
+        steps = spacing * np.eye(len(priors))
+        top = points[values.argmax()]
+        bends = 2 * values.max() - log_density(top + steps) - log_density(top - steps)
+        if bends.max() < 1.3**2:  # the step is under 1.3 sd, which leaves an error of 1e-4
+            break
+    weight = special.softmax(values)
     return {p.name: moments(weight, log) for p, log in zip(priors, points.T, strict=True)}
 
 
@@ -81,7 +87,7 @@ def with_directions(priors, counts, squares, loadings):
     def log_likelihood(*variances):
         return normals(counts, squares, np.stack(variances, axis=1) @ loadings.T).sum(axis=1)
 
-    return integrate(priors, log_likelihood, finer=5 if len(priors) < 3 else 3)
+    return integrate(priors, log_likelihood)
 
 
 def unbalanced_groups(rng):

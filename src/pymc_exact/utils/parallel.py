@@ -5,6 +5,7 @@ do not depend on the number of cores.
 """
 
 import os
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -43,18 +44,40 @@ class _Bar:
 
 _bar: ContextVar[_Bar | None] = ContextVar("bar", default=None)
 _in_worker: ContextVar[bool] = ContextVar("in_worker", default=False)
-_threads = cache(ThreadpoolController)
+_controller = cache(ThreadpoolController)
 
 # Once it has freed a block this large, glibc keeps smaller ones for reuse. Otherwise it
 # hands each temporary back to the system, which doubles the time of array arithmetic.
 np.empty(31 * 2**20, np.uint8)
 
 
+class _OneBlasThread:
+    """The limit belongs to the whole process, so it lasts until the last concurrent job ends."""
+
+    def __init__(self) -> None:
+        self.lock, self.jobs, self.limit = threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self.lock:
+            if not self.jobs:
+                self.limit.enter_context(_controller().limit(limits=1, user_api="blas"))
+            self.jobs += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self.lock:
+            self.jobs -= 1
+            if not self.jobs:
+                self.limit.close()
+
+
+_one_blas_thread = _OneBlasThread()
+
+
 @contextmanager
 def job(label: str, progressbar: bool = True) -> Iterator[None]:
     """The setting for all numerical work. NaN and overflow are checked by value."""
     with ExitStack() as stack:
-        stack.enter_context(_threads().limit(limits=1, user_api="blas"))
+        stack.enter_context(_one_blas_thread)
         stack.enter_context(np.errstate(all="ignore"))
         token = _bar.set(_bar.get() or _Bar(label, stack) if progressbar else None)
         stack.callback(_bar.reset, token)
