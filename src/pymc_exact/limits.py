@@ -4,6 +4,8 @@ from pymc_exact.errors import UnsupportedModelError
 
 MAX_HYPERPARAMETERS = 32
 """Continuous scalars that are integrated together, in one independent part of a model."""
+MAX_COEFFICIENTS = 300
+"""Scalars that enter linearly under a prior that is not Normal, besides those."""
 MAX_LOCAL = 3
 """Scalars that are not Gaussian, in one copy of a plate."""
 MAX_DISCRETE_STATES = 20_000

@@ -58,6 +58,7 @@ class GaussianBlock(Block):
         coordinates: Array | None = None,
         indices: Array | None = None,
         copies: Copies | None = None,
+        last: Array | None = None,
     ) -> GaussianBlock:
         """The block for a factor, with a table of only the functions that it uses."""
         numbers = factor.numbers()
@@ -65,7 +66,8 @@ class GaussianBlock(Block):
             numbers.searchsorted, None if indices is None else indices.searchsorted
         )
         rows = [rows for rows in factor.rows if len(rows.index)]
-        system = System(rows, size, apart=True) if copies else dual.system(rows, size)
+        plain = copies or last is not None
+        system = System(rows, size, apart=bool(copies), last=last) if plain else dual.system(rows, size)
         return cls(
             functions.table(numbers, coordinates), factor, system, coordinates, indices, copies
         )

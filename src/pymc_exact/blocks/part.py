@@ -1,7 +1,7 @@
 """An independent part of a model: its shared hyperparameters θ, and the blocks under them."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from pymc_exact.blocks.base import Axes, Block, Table
 from pymc_exact.blocks.gaussian import GaussianBlock
 from pymc_exact.blocks.plate import Plate
+from pymc_exact.blocks.sites import SiteBlock
 from pymc_exact.quadrature.types import LogDensity, Terrain
 from pymc_exact.utils.arrays import Array
 
@@ -31,6 +32,8 @@ class Part:
     natural: Table
     """The hyperparameters as they were declared."""
     plates: tuple[Plate, ...] = ()
+    sites: SiteBlock | None = None
+    """If there are any, they are the last of the axes, and the integrator sees only the rest."""
 
     @cached_property
     def dimension(self) -> int:
@@ -43,6 +46,9 @@ class Part:
         return discrete.start + np.array(list(itertools.product(*map(range, discrete.states))))
 
     def points(self, u: Array, state: Array) -> Array:
+        """The coordinates at the integrator's points."""
+        if self.sites:
+            return self.sites.points(u)
         return np.hstack([u, self.states[state]]) if self.states.size else u
 
     def log_marginal(self, theta: Array, allowed: Array | float) -> tuple[Array, Array]:
@@ -72,12 +78,18 @@ class Part:
         usable = (error < _GARBAGE) | (value < highest - _HOPELESS) | (highest == -np.inf)
         return np.where(usable, value, np.nan)
 
+    def _natural(self, u: Array, state: Array) -> Array:
+        return self.natural(self.points(u, state))
+
     def _log_prior(self, u: Array, state: Array) -> Array:
         values = self.prior.log_density(self.points(u, state))
         return np.where(np.isfinite(values), values, -np.inf)
 
     def density(self, allowed: float) -> LogDensity:
         """The posterior of θ, with an error of `allowed` nats at the nodes that matter."""
+        if self.sites:
+            density = self.sites.density(replace(self, sites=None).density(allowed))
+            return replace(density, natural=self._natural)
         continuous = self.axes[np.arange(self.dimension)]
         tables = [self.block.table, *(plate.block.table for plate in self.plates)]
         terrain = max(table.terrain for table in tables) if self.dimension else Terrain.SCALES
@@ -86,7 +98,7 @@ class Part:
         return LogDensity(
             partial(self._log_density, allowed),
             self._log_prior,
-            lambda u, state: self.natural(self.points(u, state)),
+            self._natural,
             continuous.start,
             list(continuous.names),
             continuous.logarithmic,

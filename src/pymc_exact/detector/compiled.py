@@ -16,7 +16,7 @@ from pymc_exact.detector.factor_graph import FactorGraph, blaming
 from pymc_exact.detector.frontends import snapshot_of
 from pymc_exact.detector.graph import Value
 from pymc_exact.detector.lowering.joint import Joint
-from pymc_exact.detector.lowering.plan import Choices, Plan
+from pymc_exact.detector.lowering.plan import Choices, Plan, usual_plan
 from pymc_exact.detector.lowering.readouts import Quantity
 from pymc_exact.detector.lowering.rows import Layout
 from pymc_exact.detector.snapshot import Snapshot
@@ -66,7 +66,7 @@ class CompiledModel:
     @cached_property
     def plan(self) -> Plan:
         """The usual plan. It may be past the limits, which `checked` refuses."""
-        return Plan(self.joint)
+        return usual_plan(self.joint)
 
     def replanned(self, choices: Choices) -> Plan:
         return Plan(self.joint, choices)

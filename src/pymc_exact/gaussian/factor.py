@@ -86,13 +86,7 @@ class Factor(Conditional):
         squared, without the cancellation that a mean far from zero causes there.
         """
         self.pattern, self.values, self.gross, self.squares_at = pattern, values, gross, squares_at
-        if schedule := values.shape[1] <= levels.MOST_NODES and levels.schedule(pattern):
-            for step in schedule:
-                step(values)
-        else:
-            cholesky.eliminate(pattern.steps, *pattern.layout, values)
-        _by_supernodes(supernodal.eliminate, pattern, values)
-        schur = self._tail(values)
+        schur = _eliminated(pattern, values)
         corner = schur[:, -1, -1].copy()
         schur[:, -1, -1] = 1e300  # the last pivot may rightly be zero or negative
         self.lower = stacked.cholesky(schur)
@@ -257,3 +251,30 @@ def _by_supernodes(loop: Callable[..., None], pattern: Pattern, *entries: Array)
         loop(pattern.ptr, pattern.row, pattern.tail, pattern.supernodes, *some)
         if entries[-1].shape[1] > LANES:
             entries[-1][:, at : at + LANES] = some[-1]
+
+
+def marginalised(pattern: Pattern, values: Array, kept: int) -> tuple[Array, Array]:
+    """Bordered precisions of the last few indices alone, and the log mass of the others.
+
+    Only the lower halves are meaningful. `values` is overwritten.
+    """
+    tail, split = _eliminated(pattern, values), pattern.tail - kept
+    log_pivots = np.log(values[pattern.ptr[:-1]]).sum(axis=0)
+    matrix = tail[:, split:, split:]
+    if split:
+        lower = stacked.cholesky(tail[:, :split, :split])
+        across = stacked.solve_lower(lower, tail[:, split:, :split].mT)
+        matrix = matrix - across.mT @ across
+        log_pivots += np.log(lower.diagonal(0, 1, 2)).sum(axis=1)
+    return np.ascontiguousarray(matrix), (pattern.lead + split) * LOG_2PI / 2 - log_pivots
+
+
+def _eliminated(pattern: Pattern, values: Array) -> Array:
+    """Factor the sparse columns in place, and return what that leaves in the dense tail."""
+    if schedule := values.shape[1] <= levels.MOST_NODES and levels.schedule(pattern):
+        for step in schedule:
+            step(values)
+    else:
+        cholesky.eliminate(pattern.steps, *pattern.layout, values)
+    _by_supernodes(supernodal.eliminate, pattern, values)
+    return values[len(pattern.row) :].reshape(pattern.tail, pattern.tail, -1).T

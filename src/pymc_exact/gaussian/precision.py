@@ -20,9 +20,9 @@ class Precision:
     """Q(θ), bordered by the constant's row and column, laid out on a pattern."""
 
     def __init__(
-        self, parts: Sequence[Rows], size: int, wanted: Sequence[tuple[Array, Array]], apart: bool
+        self, parts: Sequence[Rows], size: int, wanted: Sequence[tuple[Array, Array]], apart: bool, last: Array | None = None
     ) -> None:
-        """`wanted` lists further entries that the pattern must hold. For `apart`, see `Pattern`."""
+        """`wanted` lists further entries that the pattern must hold. For the rest, see `Pattern`."""
         direct = [not apart and _better_direct(rows) for rows in parts]
         self.direct = [rows for rows, d in zip(parts, direct, strict=True) if d]
         terms = [_terms(rows) for rows, d in zip(parts, direct, strict=True) if not d]
@@ -30,7 +30,7 @@ class Precision:
         i, j, weight, a, b, value = map(np.concatenate, zip(empty, *terms, strict=True))
         blocks = [_clique(rows.support[0]) for rows in self.direct]
         first, second = map(np.concatenate, zip((i, j), *blocks, *wanted, strict=True))
-        self.pattern = pattern = Pattern.covering(size, first, second, apart=apart)
+        self.pattern = pattern = Pattern.covering(size, first, second, apart, last)
         self.blocks = [pattern.locate(*block) for block in blocks]
 
         low, high, pair = distinct_pairs(np.minimum(a, b), np.maximum(a, b))

@@ -38,6 +38,8 @@ class System:
     """Covariances that its conditionals must be able to give."""
     apart: bool = False
     """Whether it is made of independent blocks, none of which may spoil another."""
+    last: Array | None = None
+    """Indices that must end the dense tail, in this order."""
 
     def by_qr(self) -> System:
         """The same system, for when Cholesky's own estimate of its loss cannot be trusted."""
@@ -51,7 +53,7 @@ class System:
     @cached_property
     def precision(self) -> Precision:
         parts = [stack(self.parts)] if len(self.parts) > 32 else self.parts
-        return Precision(parts, self.size, self.wanted, self.apart)
+        return Precision(parts, self.size, self.wanted, self.apart, self.last)
 
     @cached_property
     def pattern(self) -> Pattern:

@@ -9,6 +9,7 @@ import numpy as np
 from pymc_exact import detector
 from pymc_exact.blocks.calibration import UnresolvedError, calibrated
 from pymc_exact.blocks.part import Part
+from pymc_exact.blocks.sites import DeclinedError
 from pymc_exact.detector import Choices, CompiledModel, Plan
 from pymc_exact.errors import AccuracyError, SolveError
 from pymc_exact.quadrature import funnels, walls
@@ -85,7 +86,7 @@ class Fit:
                 parts.append(_searched(plan, part, tolerance))
                 if (
                     len(plan.parts) == 1
-                    and not part.plates
+                    and not (part.plates or part.sites)
                     and (better := _centred(model, plan, parts[0], tolerance))
                 ):
                     return better
@@ -98,6 +99,10 @@ class Fit:
                 replace(plan.choices, alone=[*plan.choices.alone, *error.coordinates])
             )
             if other.oversized:
+                raise AccuracyError(str(error)) from None
+            return cls.of(model, tolerance, other)
+        except DeclinedError as error:
+            if (other := model.replanned(Choices())).oversized:
                 raise AccuracyError(str(error)) from None
             return cls.of(model, tolerance, other)
         return cls(model, plan, tuple(parts), tolerance)
@@ -140,6 +145,7 @@ class Fit:
             and self._keeps_order(model)
         ):
             (old,), (part,) = self.parts, plan.parts  # θ has the same posterior as before
+            part = replace(part, sites=old.part.sites)
             part = (
                 replace(part, block=part.block.by_qr()) if old.part.block.system.always_qr else part
             )
@@ -175,6 +181,8 @@ def _searched(plan: Plan, part: Part, asked: float | None, probes: Array | None 
     allowed, first, declared = rounding_allowed(tolerance), None, part
     if part.plates:
         part, first = _with_rules(part, tolerance, probes)
+    if part.sites:
+        part, first = _with_stand_ins(part, allowed)
     density = part.density(allowed)
     prior = PriorRange(density) if density.dimension else None
     try:
@@ -206,7 +214,18 @@ def _searched(plan: Plan, part: Part, asked: float | None, probes: Array | None 
             )
         ).size:
             raise UnresolvedError(plate, lost, "loses too many digits")
+    if part.sites:
+        whole = replace(part, sites=None).density(allowed).knowing(modes[0].value)
+        density = replace(density, inner=part.sites.sampler(whole, modes))
     return PartFit(part, Integrator(density, modes, prior, tolerance), centre, rounding)
+
+
+def _with_stand_ins(part: Part, allowed: float) -> tuple[Part, Mode | None]:
+    """The part with EP solved at a mode of θ, from where it settles quickly; and that mode."""
+    assert part.sites
+    density = part.density(allowed)
+    found = climb(density, density.start[None], np.diag(PriorRange(density).width / 2))
+    return (replace(part, sites=part.sites.around(found[0].centre)), found[0]) if found else (part, None)
 
 
 def _with_rules(part: Part, tolerance: float, probes: Array | None) -> tuple[Part, Mode | None]:
@@ -278,16 +297,16 @@ def _settled(plan: Plan, found: PartFit, declared: Part) -> PartFit:
                 np.arange(len(declared.plates[0])),
                 "changes too much with the hyperparameters",
             )
-    walls.require_known(found.integrator)
+    walls.require_known(found.integrator, found.integrator.rough)
     return found
 
 
 def _untried(found: PartFit, declared: Part) -> Array | None:
     """Outlying values of θ, if the plates' rules prove wrong at any when measured there."""
-    stage, integrator = found.integrator.settled[0], found.integrator
-    if stage.level.family == "hermite":  # the posterior is then no wider than was probed
-        return None
-    nodes, theta = stage.rule, found.at(stage.rule)[0]
+    integrator, nodes = found.integrator, found.integrator.rough
+    if not integrator.is_random and integrator.settled[0].level.family == "hermite":
+        return None  # the posterior is then no wider than was probed
+    theta = found.at(nodes)[0]
     order = np.argsort(-nodes.weight)
     heavy = order[: nodes.weight[order].cumsum().searchsorted(1 - found.tolerance / 10) + 1]
     extremes = np.unique([theta[heavy].argmin(axis=0), theta[heavy].argmax(axis=0)])

@@ -124,6 +124,7 @@ class Integrator:
         density, size, alone = self.density, self.density.dimension, len(self.basins) == 1
         if not size:
             yield "states", False
+        size *= not density.inner
         if 0 < size <= _HERMITE_AXES and alone and density.states == 1 and smoothness == 2:
             skewed = self.basins[0].nearly_gaussian[1].sum()
             if not skewed or (skewed < min(size, 3) and density.work > _COSTLY):
@@ -136,9 +137,25 @@ class Integrator:
 
     @property
     def _longest(self) -> int:
-        return self.density.affordable(120, 2**14, 2**21) // REPLICATES
+        return self.density.affordable(120, 2**14, 2**21 // self.density.repeats) // REPLICATES
 
-    def samples(self, level: Level) -> list[SobolSample]:
+    @property
+    def is_random(self) -> bool:
+        """Whether θ is integrated on Sobol points. With many axes that is known at once."""
+        return self._needs_sobol or self.settled[0].level.random
+
+    @property
+    def _needs_sobol(self) -> bool:
+        return self.density.dimension > _HERMITE_AXES or bool(self.density.inner)
+
+    @cached_property
+    def rough(self) -> Nodes:
+        """Nodes that show where the mass lies, without waiting for a Sobol rule to settle."""
+        if self._needs_sobol:
+            return Nodes.joined([sample.pilot for sample in self.samples()])
+        return self.settled[0].rule
+
+    def samples(self, level: Level = Level("sobol", 0)) -> list[SobolSample]:
         """The Sobol sequences behind a level, one for each basin."""
         if level.family not in self._made:
             self._made[level.family] = [
@@ -343,7 +360,7 @@ class Integrator:
     def detailed(self) -> Stage:
         """A finer stage if one is cheap, since a density needs more nodes than a moment."""
         stage, size = self.settled[0], self.density.dimension
-        if size >= GRID_AXES:
+        if size >= GRID_AXES or self.density.inner:
             return stage
         family = stage.level.family if stage.level.grows else "trapezoid"
         spacing = stage.level.size if stage.level.grows else 0.9

@@ -59,7 +59,10 @@ class Basin:
         self.mode = modes[which]
 
     def by_state(self, u: Array) -> Array:
-        values = self.density.by_state(u)
+        return self.share_of(self.density.by_state(u), u)
+
+    def share_of(self, values: Array, u: Array) -> Array:
+        """This basin's share of some log densities, (points, any), at u."""
         if len(self.modes) == 1:
             return values
         power = (10 + self.density.dimension) / 2  # Student t approximations

@@ -8,6 +8,7 @@ from scipy.stats import qmc
 from pymc_exact.quadrature import grids
 from pymc_exact.quadrature.grids import Grid
 from pymc_exact.quadrature.integrate import Integrator, Stage
+from pymc_exact.quadrature.rejection import by_rejection
 from pymc_exact.quadrature.types import REPLICATES, Nodes
 from pymc_exact.utils.arrays import Array
 
@@ -34,6 +35,8 @@ def _placed(integrator: Integrator, choice: Array, uniforms: Array) -> tuple[Arr
 
 def draw(integrator: Integrator, rng: np.random.Generator, count: int) -> tuple[Array, Array]:
     """Independent draws of θ, from a continuous distribution: points and states."""
+    if integrator.is_random:
+        return by_rejection(integrator, rng, count)
     stage, size = integrator.settled[0], integrator.density.dimension
     if stage.grids:
         u, state, todo = np.empty((count, size)), np.empty(count, int), np.arange(count)
@@ -42,19 +45,8 @@ def draw(integrator: Integrator, rng: np.random.Generator, count: int) -> tuple[
             u[todo], state[todo] = _placed(integrator, uniforms[:, 0], uniforms[:, 1:])
             todo = todo[np.isinf(integrator.density.log_prior(u[todo], state[todo]))]
         return u, state
-    if not size:
-        nodes = rng.choice(len(stage.rule), count, p=stage.rule.weight)
-        return stage.rule.u[nodes], stage.rule.state[nodes]
-    length = int(stage.level.size)
-    masses = np.exp(
-        [c.rule(length).log_total - stage.rule.log_total for c in integrator.samples(stage.level)]
-    )
-    chosen = rng.choice(len(masses), count, p=masses / masses.sum())
-    u, state = np.empty((count, size)), np.empty(count, int)
-    for k in np.unique(chosen):
-        mine = chosen == k
-        u[mine], state[mine] = integrator.samples(stage.level)[k].draw(rng, int(mine.sum()), length)
-    return u, state
+    nodes = rng.choice(len(stage.rule), count, p=stage.rule.weight)
+    return stage.rule.u[nodes], stage.rule.state[nodes]
 
 
 def dense_nodes(integrator: Integrator, count: int) -> Nodes:
@@ -63,7 +55,7 @@ def dense_nodes(integrator: Integrator, count: int) -> Nodes:
     if not size:
         return stage.rule
     if not stage.grids:
-        length = 2 ** max(6, (count // REPLICATES - 1).bit_length())
+        length = 2 ** max(6, (count // (REPLICATES * integrator.density.repeats) - 1).bit_length())
         return Nodes.joined([sample.rule(length) for sample in integrator.samples(stage.level)])
     uniforms = qmc.Sobol(size + 2, rng=0).random_base2((count - 1).bit_length())
     u, state = _placed(integrator, uniforms[:, -1], uniforms[:, :-1])

@@ -4,12 +4,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from enum import IntEnum
 from functools import cached_property
+from typing import Protocol
 
 import numpy as np
 
 from pymc_exact.utils.arrays import Array, log_sum
 
 REPLICATES = 8  # independent copies of a randomised rule, whose scatter shows its error
+
+_FEW_AXES = 3  # of θ, which a thousand Sobol points cover well
+_MOST_REPEATS = 32, 8  # without and with axes that the inner sampler draws once for each θ
 
 type AtNodes = Callable[[Array, Array], Array]
 """A function of points u, (nodes, axes), and of each point's discrete state."""
@@ -23,6 +27,30 @@ class Terrain(IntEnum):
     SMOOTH = 1
     RUGGED = 2
     """It may oscillate or jump."""
+
+
+class Inner(Protocol):
+    """An importance sampler for further axes, given θ. Several points may share one θ."""
+
+    @property
+    def axes(self) -> tuple[int, int]:
+        """The uniform numbers that it takes for each θ, and for each point."""
+
+    @property
+    def work(self) -> tuple[float, float]:
+        """Roughly the nanoseconds for each θ, and for each point."""
+
+    @property
+    def efficiency(self) -> float: ...
+
+    def __call__(self, u: Array, outer: Array, inner: Array) -> tuple[Array, Array]:
+        """Values (θ, points, axes), and log weights whose mean is the density of θ."""
+
+
+def efficiency(log_weight: Array) -> float:
+    """The effective number of some weighted points, over their number."""
+    weight = np.exp(log_weight - log_weight.max())
+    return float(np.nan_to_num(weight.mean() ** 2 / np.square(weight).mean()))
 
 
 @dataclass(frozen=True)
@@ -48,10 +76,20 @@ class LogDensity:
     smooth: bool = False
     highest: float = -np.inf
     """The highest value known so far."""
+    inner: Inner | None = None
+    """If there is one, `evaluate` is only a guide, and nodes have its axes after those of θ."""
 
     @property
     def dimension(self) -> int:
         return len(self.start)
+
+    @property
+    def repeats(self) -> int:
+        """The nodes that share each value of θ, where that is costly and has few axes."""
+        if not self.inner or self.dimension > _FEW_AXES:
+            return 1
+        (shared, own), most = self.inner.work, _MOST_REPEATS[bool(self.inner.axes[0])]
+        return int(np.clip(2 ** round(np.log2(4 * shared / own)), 2, most))
 
     def knowing(self, value: float) -> LogDensity:
         """The same density, which is known to reach this value."""

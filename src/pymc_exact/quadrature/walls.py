@@ -19,7 +19,7 @@ _NEGLIGIBLE = 12.0  # nats below the mode, past which a wall hides nothing that 
 
 def cliffs(density: LogDensity, mode: Mode, nodes: Nodes) -> tuple[Array, Array]:
     """Pairs of points just inside and just outside each wall that has mass against it."""
-    outside = np.zeros((0, density.dimension)) if nodes.voids is None else nodes.voids
+    outside = np.zeros((0, density.dimension)) if nodes.voids is None else nodes.voids[:, : density.dimension]
     outside = outside[np.argsort(mode.distance(outside))[:_NEAREST]]
     inside = np.broadcast_to(mode.centre, outside.shape)
     for _ in range(_ROUNDS if len(outside) else 0):
@@ -42,9 +42,9 @@ def _float_errors(density: LogDensity, u: Array) -> tuple[int, bool]:
     return len(errors), not (values < np.inf).all()
 
 
-def require_known(integrator: Integrator) -> None:
+def require_known(integrator: Integrator, nodes: Nodes) -> None:
     """Refuse if the posterior has mass against a point where its density could not be computed."""
-    density, nodes = integrator.density, integrator.settled[0].rule
+    density = integrator.density
     centre = integrator.basins[0].mode.centre if integrator.basins else density.start
     if density.states > 1 and _float_errors(density, centre)[1]:
         raise _undefined("some values of the discrete unknowns")
@@ -75,7 +75,7 @@ def _require_resolved_tails(density: LogDensity, nodes: Nodes, tolerance: float)
             continue
         order = np.argsort(-outward)
         node = order[[nodes.weight[order].cumsum().searchsorted(tolerance / 10)]]
-        beyond = nodes.u[node] + 2 * sign * np.eye(density.dimension)[axis]
+        beyond = nodes.u[node, : density.dimension] + 2 * sign * np.eye(density.dimension)[axis]
         if not np.isfinite(density.at(beyond, nodes.state[node])):
             raise AccuracyError(
                 f"Some of the posterior mass of '{density.names[int(axis)]}' lies closer to "

@@ -138,12 +138,15 @@ class Coordinates:
         variables: Sequence[Hyperparameter],
         spare: int,
         centred: Collection[str] = (),
+        declared: Collection[str] = (),
     ) -> None:
         """`spare` more coordinates follow, for Gaussian unknowns that may join θ.
 
         A variable whose scale is unknown gets non-centred axes, unless it is named in `centred`.
+        Those in `declared` are their own coordinates, and follow the other continuous ones.
         """
-        ordered = sorted(variables, key=lambda h: h.support is not None)
+        variables = [Hyperparameter(h.rv, h.value, None, h.value) if h.name in declared else h for h in variables]
+        ordered = sorted(variables, key=lambda h: (h.support is not None, h.name in declared))
         sizes = [h.value.size if h.support else h.axes for h in ordered]
         ends = np.cumsum([0, *sizes])
         self.size = int(ends[-1])
@@ -167,7 +170,7 @@ class Coordinates:
                 self.natural[h.name] = gr.reshape(gr.to_integer(free), h.value.shape)
                 typical[h.name] = np.full((1, *h.value.shape), sum(h.support) // 2)
                 continue
-            own = _own_coordinates(tracer, h, held, h.name in centred)
+            own = _own_coordinates(tracer, h, held, h.name in (*centred, *declared))
             outputs, first = own or (_by_transform(tracer, h), None)
             if own and family(h.rv) in _LOCATION_SCALE and gr.deps(outputs[1]):
                 self.non_centred.append(h.name)

@@ -71,6 +71,13 @@ class Linearity:
         return min(degree, op.passes)
 
 
+def is_linear(value: Value, variables: int) -> bool:
+    """Whether a value is provably affine in some variables."""
+    proof = Linearity(variables, int.bit_count)
+    proof.require([(value, 1, "")])
+    return not proof.causes
+
+
 def _allow(limits: dict[Expr, tuple[int, str]], value: Value, degree: int, place: str) -> None:
     if isinstance(value, Expr) and degree < limits.get(value, (3,))[0]:
         limits[value] = degree, place

@@ -2,8 +2,8 @@
 
 import functools
 import operator
-from collections.abc import Collection
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import scipy.sparse
@@ -15,6 +15,8 @@ from pymc_exact.blocks.gaussian import Factors, GaussianBlock
 from pymc_exact.blocks.part import Part
 from pymc_exact.blocks.plate import Plate
 from pymc_exact.detector.distributions.hyperpriors import Coordinates
+from pymc_exact.detector.distributions.sites import SitePrior
+from pymc_exact.detector.lowering import sites
 from pymc_exact.detector.graph import Value, elements, smoothness
 from pymc_exact.detector.lowering.coefficients import Coefficients
 from pymc_exact.detector.lowering.collapse import collapsed
@@ -27,6 +29,7 @@ from pymc_exact.quadrature.integrate import GRID_AXES
 from pymc_exact.utils.arrays import Array, Grouping, distinct, distinct_pairs
 
 _MOST_LINKED = 2 * limits.MAX_HYPERPARAMETERS  # coordinates in one factor that are worth listing
+_FEWEST_SITES = 3  # scalars, below which they are as quickly integrated with θ
 _X = " Gaussian unknowns"
 
 
@@ -40,6 +43,8 @@ class Choices:
     """Coordinates that are to be on no plate."""
     collapse: bool = True
     """Whether conjugate variables are integrated out in closed form."""
+    sites: Mapping[str, SitePrior] = field(default_factory=dict)
+    """Linear coefficients with other priors, which are integrated out given θ."""
 
 
 class Plan:
@@ -53,7 +58,7 @@ class Plan:
         )
         self.variables = [h for h in graph.hyperparameters if h.name not in self.conjugates]
         self.coordinates = coordinates = Coordinates(
-            graph.tracer, self.variables, layout.size, choices.centred
+            graph.tracer, self.variables, layout.size, choices.centred, choices.sites
         )
         self.partition: Partition | None = None
         self.joined = np.zeros(0, int)
@@ -79,7 +84,7 @@ class Plan:
         may_split = coordinates.size > GRID_AXES or not self._within_limits(
             np.arange(coordinates.size)
         )
-        parts = self._split(total, priors, ratios) if may_split else None
+        parts = self._split(total, priors, ratios) if may_split and not choices.sites else None
         self.parts = parts or (self._whole(total, priors, ratios),)
 
     @property
@@ -123,15 +128,19 @@ class Plan:
 
     def _whole(self, total: GaussianFactor, priors: list[Value], ratios: list[Value]) -> Part:
         prior, natural = self._begin(priors, apart=False)
-        factor = GaussianFactor.product([total, prior, self._terms(ratios, apart=False)])
-        if not self.oversized and not self._within_limits(
-            every := np.arange(self.coordinates.size)
-        ):
-            self.oversized.append(every)
+        rest = GaussianFactor.product([total, self._terms(ratios, apart=False)])
+        factor = GaussianFactor.product([rest, prior])
+        count, apart = self.coordinates.size, sum(p.scale.size for p in self.choices.sites.values())
+        if apart > limits.MAX_COEFFICIENTS or not self._within_limits(np.arange(count - apart)):
+            self.oversized = [np.arange(count)]
         block, prior_block = (
             GaussianBlock.of(self.functions, f, n) for f, n in ((factor, self.size), (prior, 1))
         )
-        return Part(self.coordinates.axes, block, prior_block, self.functions.table(natural, None))
+        part = Part(self.coordinates.axes, block, prior_block, self.functions.table(natural, None))
+        if not apart or self.oversized:
+            return part
+        given = self.joint, self.choices.sites, self.functions, rest, prior_block, count
+        return replace(part, sites=sites.site_block(*given))
 
     def _scalars(self) -> Scalars:
         count, variable_size = (
@@ -320,6 +329,21 @@ class Plan:
         more = Axes(names, start, np.zeros(self.size, bool), np.zeros(self.size, int))
         pairs = zip(vars(self.coordinates.axes).values(), vars(more).values(), strict=True)
         return Axes(*map(np.concatenate, pairs))
+
+
+def usual_plan(joint: Joint) -> Plan:
+    """Plates and small independent parts if there are any, and otherwise sites."""
+    plan = Plan(joint)
+    axes = plan.coordinates.axes
+    whole = sum(bool(part.dimension) for part in plan.parts) == 1
+    whole &= not any(part.plates for part in plan.parts)
+    if len(axes.start) <= GRID_AXES or axes.states.any() or not (whole or plan.oversized):
+        return plan
+    found = sites.find(joint, plan.variables)
+    if sum(prior.scale.size for prior in found.values()) < _FEWEST_SITES and not plan.oversized:
+        return plan
+    other = Plan(joint, Choices(sites=found)) if found else plan
+    return other if plan.oversized or not other.oversized else plan
 
 
 def _stacked(parts: Collection[Rows]) -> Rows:

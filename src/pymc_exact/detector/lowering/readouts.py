@@ -10,7 +10,7 @@ from pymc_exact.blocks.families import LOGNORMAL, NORMAL, Family
 from pymc_exact.blocks.readout import Readout
 from pymc_exact.detector.graph import Shape, Value, smoothness
 from pymc_exact.detector.graph import elementwise as el
-from pymc_exact.detector.graph.linearity import Linearity
+from pymc_exact.detector.graph.linearity import is_linear
 from pymc_exact.detector.graph.logarithms import argument_of
 from pymc_exact.detector.lowering import forms
 from pymc_exact.detector.lowering.plan import Plan
@@ -53,12 +53,6 @@ class Located:
     """Whether they may grow faster with θ than the hyperparameters themselves do."""
     conjugate: Array | None
     """For conjugate scalars: which element each is, and which simplex it belongs to."""
-
-
-def is_linear(value: Value, gaussian: int) -> bool:
-    proof = Linearity(gaussian, int.bit_count)
-    proof.require([(value, 1, "")])
-    return not proof.causes
 
 
 def _as_conjugate(plan: Plan, quantity: Quantity) -> tuple[Quantity, Array] | None:

@@ -1,6 +1,6 @@
 """The elimination order and the layout of a factor: sparse columns, then a dense tail."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -40,23 +40,27 @@ class Pattern:
         return cls(order, np.zeros(1, np.int64), np.zeros(0, np.int32), np.zeros(1, np.int64))
 
     @classmethod
-    def covering(cls, size: int, i: Array, j: Array, apart: bool = False) -> Pattern:
+    def covering(cls, size: int, i: Array, j: Array, apart: bool = False, last: Array | None = None) -> Pattern:
         """A pattern with little fill that holds the symmetric entries (i, j).
 
         With `apart` there is no dense tail, so that a failure in one block spoils no other.
+        The indices `last` end the tail, before the constant.
         """
-        if size <= (1 if apart else _ALWAYS_DENSE):
-            return cls.dense(size)
+        ending = np.zeros(1, int) if last is None else np.append(last, 0)
+        if size <= (1 if apart else _ALWAYS_DENSE) or size == len(ending):
+            dense = cls.dense(size)
+            return dense if last is None else replace(dense, order=_ended(dense.order, ending))
         i, j = i[i != j], j[i != j]
         ends = np.concatenate([i, j]), np.concatenate([j, i])
         links = scipy.sparse.csr_array((np.ones(2 * len(i)), ends), (size, size))
-        order = _elimination_order(links)
+        order = _elimination_order(links, ending)
         lower = scipy.sparse.tril(links[order][:, order], format="csr")
         by_rows = lower.indptr.astype(np.int64), lower.indices.astype(np.int64)
         counts = np.ones(size, np.int64)
         steps = lower.nnz + size
         cholesky.trace_fill(steps, *by_rows, size, counts, np.zeros(0, np.int32))
         thin, lead = (size - 1, size - 1) if apart else _divisions(counts)
+        thin, lead = min(thin, size - len(ending)), min(lead, size - len(ending))
         ptr = np.concatenate([[0], np.cumsum(counts[:lead])])
         need = 3.0 * (ptr[-1] + (size - lead) ** 2)
         require_room(need, f"The factor of {size - 1:,} unknowns", _REMEDY)
@@ -179,13 +183,17 @@ def _supernodes(ptr: Array, row: Array, thin: int) -> Array:
     return np.append(columns[offsets % supernodal.WIDTH == 0], len(ptr) - 1)
 
 
-def _elimination_order(links: scipy.sparse.csr_array) -> Array:
-    """Indices in an order that causes little fill, then the crowded ones, then the constant."""
+def _ended(order: Array, ending: Array) -> Array:
+    return np.append(order[~np.isin(order, ending)], ending)
+
+
+def _elimination_order(links: scipy.sparse.csr_array, ending: Array) -> Array:
+    """Indices in an order that causes little fill, then the crowded ones, then the ending."""
     degree = np.diff(links.indptr)
     last = degree > min(10 * np.sqrt(len(degree)), len(degree) / 2)
-    last[0] = True
+    last[ending] = True
     free = np.flatnonzero(~last)
-    inner, crowded = links[free][:, free], np.flatnonzero(last)[::-1]
+    inner, crowded = links[free][:, free], _ended(np.flatnonzero(last)[::-1], ending)
     linked = np.flatnonzero(np.diff(inner.indptr))
     earliest = np.minimum.reduceat(inner.indices, inner.indptr[linked])
     if linked.size and 2 * np.maximum(linked - earliest, 0).sum() <= inner.nnz:
