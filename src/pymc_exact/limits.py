@@ -8,7 +8,7 @@ MAX_COEFFICIENTS = 300
 """Scalars that enter linearly under a prior that is not Normal, besides those."""
 MAX_LOCAL = 3
 """Scalars that are not Gaussian, in one copy of a plate."""
-MAX_DISCRETE_STATES = 20_000
+MAX_DISCRETE_STATES = 2**16
 MAX_LOCAL_STATES = 64
 MAX_ARRAY_BYTES = 4 * 2**30
 

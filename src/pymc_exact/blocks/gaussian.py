@@ -67,7 +67,9 @@ class GaussianBlock(Block):
         )
         rows = [rows for rows in factor.rows if len(rows.index)]
         plain = copies or last is not None
-        system = System(rows, size, apart=bool(copies), last=last) if plain else dual.system(rows, size)
+        system = (
+            System(rows, size, apart=bool(copies), last=last) if plain else dual.system(rows, size)
+        )
         return cls(
             functions.table(numbers, coordinates), factor, system, coordinates, indices, copies
         )

@@ -34,6 +34,8 @@ class Part:
     plates: tuple[Plate, ...] = ()
     sites: SiteBlock | None = None
     """If there are any, they are the last of the axes, and the integrator sees only the rest."""
+    kept: Array | None = None
+    """The only discrete states that have mass, if others are left out."""
 
     @cached_property
     def dimension(self) -> int:
@@ -43,7 +45,8 @@ class Part:
     def states(self) -> Array:
         """Each combination of the discrete coordinates."""
         discrete = self.axes[np.arange(self.dimension, len(self.axes.start))]
-        return discrete.start + np.array(list(itertools.product(*map(range, discrete.states))))
+        every = discrete.start + np.array(list(itertools.product(*map(range, discrete.states))))
+        return every if self.kept is None else every[self.kept]
 
     def points(self, u: Array, state: Array) -> Array:
         """The coordinates at the integrator's points."""

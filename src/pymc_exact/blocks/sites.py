@@ -191,7 +191,9 @@ class SiteBlock:
         score, sampler = next(pair for pair in tried if pair[0] >= _GOOD_ENOUGH**0.5 * best)
         sampler = replace(sampler, efficiency=score)
         checked = replace(sampler, whole=whole)
-        quick, exact = (s(u[:count:2], outer[:count:2], inner[:count:2, :1])[1] for s in (sampler, checked))
+        quick, exact = (
+            s(u[:count:2], outer[:count:2], inner[:count:2, :1])[1] for s in (sampler, checked)
+        )
         return sampler if np.allclose(quick, exact, rtol=0, atol=_AGREEMENT) else checked
 
     def _heavy(self, u: Array, names: Sequence[str]) -> tuple[Array, Array]:
@@ -254,7 +256,9 @@ class SiteSampler:
         block, mixing = self.block, len(self.mixed)
         sweeps = self.sweeps + 0.5 + bool(mixing)
         each = block.gaussian.work + block.prior.work + sweeps * block.sweep_work
-        return each + 1e3 * mixing + mixing**3 / 6, 200 * len(block) + (self.whole.work if self.whole else 0)
+        return each + 1e3 * mixing + mixing**3 / 6, 200 * len(block) + (
+            self.whole.work if self.whole else 0
+        )
 
     def __call__(self, u: Array, outer: Array, inner: Array) -> tuple[Array, Array]:
         block = self.block

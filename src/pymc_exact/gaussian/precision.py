@@ -20,7 +20,12 @@ class Precision:
     """Q(θ), bordered by the constant's row and column, laid out on a pattern."""
 
     def __init__(
-        self, parts: Sequence[Rows], size: int, wanted: Sequence[tuple[Array, Array]], apart: bool, last: Array | None = None
+        self,
+        parts: Sequence[Rows],
+        size: int,
+        wanted: Sequence[tuple[Array, Array]],
+        apart: bool,
+        last: Array | None = None,
     ) -> None:
         """`wanted` lists further entries that the pattern must hold. For the rest, see `Pattern`."""
         direct = [not apart and _better_direct(rows) for rows in parts]

@@ -12,8 +12,14 @@ from pymc_exact.blocks.part import Part
 from pymc_exact.blocks.sites import DeclinedError
 from pymc_exact.detector import Choices, CompiledModel, Plan
 from pymc_exact.errors import AccuracyError, SolveError
-from pymc_exact.quadrature import funnels, walls
-from pymc_exact.quadrature.integrate import GRID_AXES, Integrator, default_tolerance
+from pymc_exact.quadrature import funnels, states
+from pymc_exact.quadrature.integrate import (
+    COARSE_TOLERANCE,
+    GRID_AXES,
+    Integrator,
+    Rule,
+    default_tolerance,
+)
 from pymc_exact.quadrature.modes import find_modes
 from pymc_exact.quadrature.newton import Mode, PriorRange, climb
 from pymc_exact.quadrature.profiles import improper
@@ -83,14 +89,14 @@ class Fit:
         plan, parts = plan or model.plan, list[PartFit]()
         try:
             for part in plan.parts:
-                parts.append(_searched(plan, part, tolerance))
+                parts.append(_search(plan, part, tolerance))
                 if (
                     len(plan.parts) == 1
                     and not (part.plates or part.sites)
                     and (better := _centred(model, plan, parts[0], tolerance))
                 ):
                     return better
-                parts[-1] = _settled(plan, parts[-1], part)
+                parts[-1] = _verify(plan, parts[-1], part)
                 parallel.report(len(parts), len(plan.parts) if plan.parts[1:] else None)
         except UnresolvedError as error:
             # The general rules can take over copies that a plate cannot, if there is room.
@@ -145,7 +151,7 @@ class Fit:
             and self._keeps_order(model)
         ):
             (old,), (part,) = self.parts, plan.parts  # θ has the same posterior as before
-            part = replace(part, sites=old.part.sites)
+            part = replace(part, sites=old.part.sites, kept=old.part.kept)
             part = (
                 replace(part, block=part.block.by_qr()) if old.part.block.system.always_qr else part
             )
@@ -174,22 +180,13 @@ def _best_point(part: Part, density: LogDensity, u: Array) -> Array:
     return part.points(u[None], state)[0]
 
 
-def _searched(plan: Plan, part: Part, asked: float | None, probes: Array | None = None) -> PartFit:
+def _search(plan: Plan, part: Part, asked: float | None, probes: Array | None = None) -> PartFit:
     """A part with the modes of its θ found, and its rounding error known to be small."""
+    # A copy's own scalars are integrated within θ, so the two together count as many axes.
     nested = bool(part.plates and part.dimension)
-    tolerance = asked or default_tolerance(part.dimension + nested * (GRID_AXES + 1))
-    allowed, first, declared = rounding_allowed(tolerance), None, part
-    if part.plates:
-        part, first = _with_rules(part, tolerance, probes)
-    if part.sites:
-        part, first = _with_stand_ins(part, allowed)
-    density = part.density(allowed)
-    prior = PriorRange(density) if density.dimension else None
-    try:
-        modes = find_modes(density, prior, first) if prior else []
-    except AccuracyError:
-        detector.require_digits(plan, part, _best_point(part, density, density.start), 0.0)
-        raise
+    tolerance = asked or (COARSE_TOLERANCE if nested else default_tolerance(part.dimension))
+    allowed, declared = rounding_allowed(tolerance), part
+    part, density, prior, modes = _find_modes(plan, part, tolerance, probes)
     u = modes[0].centre if modes else density.start
     centre = _best_point(part, density, u)
     if not modes and (prior or (len(centre) and not np.isfinite(density.by_state(u[None])).any())):
@@ -199,25 +196,62 @@ def _searched(plan: Plan, part: Part, asked: float | None, probes: Array | None 
         losses, system = conditional.losses(), part.block.system
         if not losses.max() <= allowed and not system.always_qr and system.repairable(table).all():
             # The quick estimate of the loss cannot be relied on.
-            return _searched(plan, replace(declared, block=part.block.by_qr()), asked, probes)
+            return _search(plan, replace(declared, block=part.block.by_qr()), asked, probes)
         fall = (u - density.start) * density.logarithmic
         if modes and losses[0, 0] > tolerance and fall.min() < _ROUNDING_LEVEL:
             raise improper(density, np.minimum(fall, 0))
-    most = tolerance / 4 if len(centre) else _CLOSED_FORM_LOSS
-    rounding = detector.require_digits(plan, part, centre, allowed, most)
-    if not (len(centre) or part.plates or np.isfinite(part.log_marginal(centre[None], np.inf)[0])):
-        raise detector.nowhere_finite(plan, part, centre)
-    for plate in part.plates:
-        if (
-            lost := np.flatnonzero(
-                ~(plate.weighed(centre[None], plate.coarse_level).loss[0] <= allowed)
-            )
-        ).size:
-            raise UnresolvedError(plate, lost, "loses too many digits")
+    rounding = _require_digits(plan, part, centre, tolerance)
     if part.sites:
         whole = replace(part, sites=None).density(allowed).knowing(modes[0].value)
         density = replace(density, inner=part.sites.sampler(whole, modes))
     return PartFit(part, Integrator(density, modes, prior, tolerance), centre, rounding)
+
+
+def _find_modes(
+    plan: Plan, part: Part, tolerance: float, probes: Array | None
+) -> tuple[Part, LogDensity, PriorRange | None, list[Mode]]:
+    """The part as the search has prepared it; the density of θ, its prior's range, its modes."""
+    allowed, first = rounding_allowed(tolerance), None
+    if part.plates:
+        part, first = _with_rules(part, tolerance, probes)
+    if part.sites:
+        part, first = _with_stand_ins(part, allowed)
+    density = part.density(allowed)
+    if not density.dimension:
+        return part, density, None, []
+    prior, prunes = PriorRange(density), density.states > states.MANY and not part.plates
+    try:
+        if (
+            prunes
+            and not plan.choices.every_state
+            and (found := states.with_mass(density, prior, tolerance))
+        ):
+            kept, peaks, modes = found
+            part = replace(part, kept=kept)
+            density = replace(part.density(allowed), guide=states.guide(peaks))
+            return part, density, PriorRange(density), modes
+        return part, density, prior, find_modes(density, prior, first)
+    except AccuracyError:
+        detector.require_digits(plan, part, _best_point(part, density, density.start), 0.0)
+        raise
+
+
+def _require_digits(plan: Plan, part: Part, centre: Array, tolerance: float) -> float:
+    """The rounding error at the mode of θ, unless it is too large in some block."""
+    allowed, most = rounding_allowed(tolerance), tolerance / 4 if len(centre) else _CLOSED_FORM_LOSS
+    rounding = detector.require_digits(plan, part, centre, allowed, most)
+    if not (len(centre) or part.plates or np.isfinite(part.log_marginal(centre[None], np.inf)[0])):
+        raise detector.nowhere_finite(plan, part, centre)
+    for plate in part.plates:
+        sound = plate.weighed(centre[None], plate.coarse_level).loss[0] <= allowed
+        if not sound.all():
+            raise UnresolvedError(plate, np.flatnonzero(~sound), "loses too many digits")
+    return rounding
+
+
+def _each_copy(part: Part, tolerance: float) -> float:
+    """The error allowed in each copy's log evidence."""
+    return tolerance * _PLATES_SHARE / sum(map(len, part.plates))
 
 
 def _with_stand_ins(part: Part, allowed: float) -> tuple[Part, Mode | None]:
@@ -225,7 +259,11 @@ def _with_stand_ins(part: Part, allowed: float) -> tuple[Part, Mode | None]:
     assert part.sites
     density = part.density(allowed)
     found = climb(density, density.start[None], np.diag(PriorRange(density).width / 2))
-    return (replace(part, sites=part.sites.around(found[0].centre)), found[0]) if found else (part, None)
+    return (
+        (replace(part, sites=part.sites.around(found[0].centre)), found[0])
+        if found
+        else (part, None)
+    )
 
 
 def _with_rules(part: Part, tolerance: float, probes: Array | None) -> tuple[Part, Mode | None]:
@@ -237,15 +275,15 @@ def _with_rules(part: Part, tolerance: float, probes: Array | None) -> tuple[Par
             plates=tuple(p for plate in part.plates for p in calibrated(plate, theta, allowed)),
         )
 
-    each = tolerance * _PLATES_SHARE / sum(map(len, part.plates))
+    each = _each_copy(part, tolerance)
     if not len(part.axes.start):
         return at(np.zeros((1, 0)), each), None
     start = part.axes.start[None, : part.dimension]
     every = part.points(np.repeat(start, len(part.states), axis=0), np.arange(len(part.states)))
-    states = every[np.argsort(-part.prior.log_density(every), kind="stable")[: 2 * _PROBED_AXES]]
+    likely = every[np.argsort(-part.prior.log_density(every), kind="stable")[: 2 * _PROBED_AXES]]
     if not part.dimension:
-        return at(states if probes is None else probes, each), None
-    rough = at(states[:1], _ROUGHLY)
+        return at(likely if probes is None else probes, each), None
+    rough = at(likely[:1], _ROUGHLY)
     density = rough.density(rounding_allowed(tolerance))
     found = climb(density, start, np.diag(PriorRange(density).width / 2))
     if not (found and found[0].settled):
@@ -285,26 +323,26 @@ def _centred(
     return None
 
 
-def _settled(plan: Plan, found: PartFit, declared: Part) -> PartFit:
+def _verify(plan: Plan, found: PartFit, declared: Part) -> PartFit:
     """The fit, once its rule has converged and nothing is hidden beyond it."""
     if not len(found.centre):
         return found
-    if found.part.plates and (probes := _untried(found, declared)) is not None:
-        found = _searched(plan, declared, found.tolerance, probes)
-        if _untried(found, declared) is not None:
+    if found.part.plates and (probes := _probes_that_fail(found, declared)) is not None:
+        found = _search(plan, declared, found.tolerance, probes)
+        if _probes_that_fail(found, declared) is not None:
             raise UnresolvedError(
                 declared.plates[0],
                 np.arange(len(declared.plates[0])),
                 "changes too much with the hyperparameters",
             )
-    walls.require_known(found.integrator, found.integrator.rough)
+    _ = found.integrator.rough  # so that a refusal comes now
     return found
 
 
-def _untried(found: PartFit, declared: Part) -> Array | None:
+def _probes_that_fail(found: PartFit, declared: Part) -> Array | None:
     """Outlying values of θ, if the plates' rules prove wrong at any when measured there."""
     integrator, nodes = found.integrator, found.integrator.rough
-    if not integrator.is_random and integrator.settled[0].level.family == "hermite":
+    if not integrator.is_random and integrator.settled[0].level.family is Rule.HERMITE:
         return None  # the posterior is then no wider than was probed
     theta = found.at(nodes)[0]
     order = np.argsort(-nodes.weight)
@@ -315,7 +353,7 @@ def _untried(found: PartFit, declared: Part) -> Array | None:
             np.argsort(-integrator.basins[0].mode.distance(nodes.u[heavy[extremes]]))
         ]
     probes = np.vstack([found.centre, theta[heavy[extremes[: 2 * _PROBED_AXES]]]])
-    each = found.tolerance * _PLATES_SHARE / sum(map(len, declared.plates))
+    each = _each_copy(declared, found.tolerance)
     plates = tuple(p for plate in declared.plates for p in calibrated(plate, probes, each))
     allowed = rounding_allowed(found.tolerance) * 100
     used, measured = (

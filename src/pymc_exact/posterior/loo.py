@@ -19,7 +19,7 @@ from pymc_exact import detector
 from pymc_exact.blocks.groups import GroupReader
 from pymc_exact.blocks.plate_readout import PlateReader
 from pymc_exact.blocks.readout import Reader
-from pymc_exact.detector import Observations, Quantity
+from pymc_exact.detector import Choices, Observations, Quantity
 from pymc_exact.errors import AccuracyError, InvalidModelError, SolveError
 from pymc_exact.posterior.fit import Fit, PartFit
 from pymc_exact.posterior.labels import Labels
@@ -39,6 +39,9 @@ MAX_REFITS = 2000
 
 def cross_validate(fit: Fit, labels: Labels, groups: Any) -> ELPDDataLOO:
     """The expected log predictive density of each observation or group."""
+    if any(found.part.kept is not None for found in fit.parts):
+        # Without one observation, a state that has no mass may have much.
+        fit = Fit.of(fit.model, fit.asked, fit.model.replanned(Choices(every_state=True)))
     observations = Observations(fit.model, fit.plan)
     shapes = observations.shapes
     codes, names = _group_codes(fit, groups, shapes) if groups is not None else (None, None)
@@ -201,7 +204,7 @@ def _integrate(fit: PartFit, holdouts: Holdouts, count: int) -> tuple[Array, Arr
 def _refitted(fit: Fit, observations: Observations, removed: Array) -> float:
     """The log predictive density of some observations, from a fit without them."""
     try:
-        return fit.log_evidence - Fit.of(observations.without(removed)).log_evidence
+        return fit.log_evidence - Fit.of(observations.without(removed), fit.asked).log_evidence
     except SolveError as error:
         where = f"Without observation number {int(removed.argmax())} (and its group)"
         raise type(error)(f"{where}, the model cannot be solved. {error}") from None

@@ -197,15 +197,13 @@ class OfBlock(_OverTheta):
         weighed = not integrator.settled[0].grids
         cost = reader.work + 30 * reader.size + weighed * integrator.density.work
         count = int(np.clip(1e9 * _DENSE_SECONDS / cost, *_DENSE))
-        count = max(count, len(integrator.settled[0].rule)) if weighed else count
+        count = max(count, integrator.points) if weighed else count
         while count <= _MOST_DENSE:
             nodes = sampling.dense_nodes(integrator, count)
             found = mixture(reader.family, nodes.weight, self._parameters(nodes))
             if nodes.replicate is None or _scatter(found, nodes) <= self.fit.tolerance / 2:
                 return found
-            count = 2 * max(
-                count, len(nodes) // integrator.density.states // len(integrator.basins)
-            )
+            count *= 2
         raise AccuracyError(
             f"The quantiles of {self.names} cannot be integrated to the tolerance of "
             f"{self.fit.tolerance:g}. Pass a larger `tolerance`, or use sample()."

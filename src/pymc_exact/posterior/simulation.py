@@ -48,9 +48,9 @@ class Simulated(Marginals):
         integrator = found.integrator
         if integrator.settled[0].grids:
             return found.part.points(*sampling.draw(integrator, rng, DRAWS))
-        count = integrator.density.affordable(_NODE_SECONDS, 2**14, 2**17)
+        count = integrator.density.sampled(_NODE_SECONDS, 2**14, 2**17)
         nodes = sampling.dense_nodes(
-            integrator, max(count, len(found.nodes) // integrator.density.states)
+            integrator, max(count * integrator.density.repeats, integrator.points)
         )
         chosen = nodes.weight.cumsum()[:-1].searchsorted((np.arange(DRAWS) + rng.random()) / DRAWS)
         return found.at(nodes)[0][rng.permutation(chosen)]

@@ -2,9 +2,11 @@
 
 import copy
 import itertools
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import cached_property
 
 import numpy as np
@@ -14,10 +16,12 @@ from pymc_exact.quadrature.grids import Grid, Hermite, Map, TooLargeError, Trape
 from pymc_exact.quadrature.moments import Divergent, Moments
 from pymc_exact.quadrature.newton import Mode, PriorRange
 from pymc_exact.quadrature.profiles import Basin, improper
-from pymc_exact.quadrature.qmc import SobolSample
+from pymc_exact.quadrature.qmc import REFITS, SobolSample
 from pymc_exact.quadrature.ridges import Ridge
 from pymc_exact.quadrature.tails import ALL_EXIST, Quantities, Tails, of_powers
 from pymc_exact.quadrature.types import REPLICATES, LogDensity, Nodes
+from pymc_exact.quadrature.walls import require_known
+from pymc_exact.utils import parallel
 from pymc_exact.utils.arrays import Array
 
 GRID_AXES = 3  # past which a grid that follows the mass has too many nodes
@@ -29,32 +33,59 @@ DEPTHS = (15.0, 30.0, 60.0, 120.0, 240.0)  # nats below the mode to which a grid
 _DIVERGED = 120.0  # the depth at which a moment that is still growing is taken not to exist
 
 
+_RUNAWAY = 25.0  # prior widths from the start, past which a climb that has not settled never will
+_SHORTEST = 2**7  # Sobol points in each sequence
+_MOST_NODES = 2**22
+_SECONDS = 120.0  # that a Sobol rule may be projected to take; it is given up at four times that
+_PATIENCE = 4.0  # seconds, after which the projection is believed
+_FEWEST_EFFECTIVE = 300, 20_000  # nodes, for the scatter to be believed: smooth, and with jumps
+_MARGIN = 1.25  # of the tolerance that a refusal names, over the error that was reached
+_MISFIT = 2e-3, 1e-2  # of a grid's interpolant, in sds: on up to three axes, and on more
+
+FINE_TOLERANCE, COARSE_TOLERANCE = 1e-3, 1e-2
+
+
 def default_tolerance(dimension: int) -> float:
     """The promised accuracy, in posterior sds and in nats."""
-    return 1e-3 if dimension <= GRID_AXES else 1e-2
+    return FINE_TOLERANCE if dimension <= GRID_AXES else COARSE_TOLERANCE
 
 
 class _TooDeepError(Exception):
     """A moment rests on nodes beyond the deepest grid."""
 
 
+class Rule(Enum):
+    """The kinds of rule."""
+
+    ENUMERATION = auto()
+    HERMITE = auto()
+    TRAPEZOID = auto()
+    RIDGE = auto()
+    """The trapezoid rule along a curved ridge."""
+    SOBOL = auto()
+
+    @property
+    def grows(self) -> bool:
+        """Whether it follows the mass outwards, down to a depth."""
+        return self in (Rule.TRAPEZOID, Rule.RIDGE)
+
+
 @dataclass(frozen=True)
 class Level:
-    """One rule: its family, and its nodes an axis, spacing, or sequence length."""
+    """One rule of a family."""
 
-    family: str
+    family: Rule
     size: float
+    """Gauss-Hermite nodes on an axis, a trapezoid's spacing, or the length of Sobol sequences."""
     depth: float = DEPTHS[0]
 
     @property
     def random(self) -> bool:
-        """Whether the rule is made of Sobol points."""
-        return self.family in ("sobol", "defensive")
+        return self.family is Rule.SOBOL
 
     @property
     def grows(self) -> bool:
-        """Whether the rule follows the mass outwards, down to its depth."""
-        return self.family in ("trapezoid", "ridge")
+        return self.family.grows
 
 
 @dataclass(frozen=True)
@@ -100,44 +131,47 @@ class Integrator:
         density = density.knowing(modes[0].value) if modes else density
         self.density, self.prior, self.tolerance = density, prior, tolerance
         self.basins = [Basin(density, modes, which) for which in range(len(modes))]
-        self._made: dict[str, list[SobolSample]] = {}
         self._stages: dict[Level, Stage | None] = {}
         if modes and not modes[0].settled:
             distance = (modes[0].centre - density.start) / prior.width  # type: ignore[union-attr]
-            if np.abs(distance).max() > 25:
+            if np.abs(distance).max() > _RUNAWAY:
                 raise improper(density, distance)
 
-    def levels(self, family: str) -> list[Level]:
+    def levels(self, family: Rule) -> list[Level]:
         """The rules of one family, from coarse to fine."""
         size, sizes = self.density.dimension, list[float]([0])
-        if family == "hermite":
+        if family is Rule.HERMITE:
             sizes = [3, 4, 5, 6] if self.basins[0].nearly_gaussian[1].any() else [3, 4, 6, 8]
             sizes = sizes if size <= GRID_AXES else [3, 4, 5]
-        elif Level(family, 0).random:
-            sizes = [2**k for k in range(7, self._longest.bit_length())]
-        elif family != "states":
+        elif family is Rule.SOBOL:
+            sizes = [
+                _SHORTEST << k
+                for k in range((self._length(4 * _SECONDS, 1) // _SHORTEST).bit_length())
+            ]
+        elif family is not Rule.ENUMERATION:
             sizes = [_COARSEST[size - 1] * _FINER**k for k in range(24)]
         return [Level(family, one) for one in sizes]
 
-    def _families(self, smoothness: int) -> Iterator[tuple[str, bool]]:
+    def _families(self, smoothness: int) -> Iterator[tuple[Rule, bool]]:
         """The families to try in turn, and whether to give up soon on each."""
         density, size, alone = self.density, self.density.dimension, len(self.basins) == 1
         if not size:
-            yield "states", False
+            yield Rule.ENUMERATION, False
         size *= not density.inner
         if 0 < size <= _HERMITE_AXES and alone and density.states == 1 and smoothness == 2:
             skewed = self.basins[0].nearly_gaussian[1].sum()
             if not skewed or (skewed < min(size, 3) and density.work > _COSTLY):
-                yield "hermite", True
+                yield Rule.HERMITE, True
         if 0 < size <= GRID_AXES and smoothness:
             if density.logarithmic.sum() > 1:
-                yield from [("trapezoid", True), ("ridge", False)]
-            yield "trapezoid", False
-        yield from [("sobol", True), ("defensive", False)]
+                yield from [(Rule.TRAPEZOID, True), (Rule.RIDGE, False)]
+            yield Rule.TRAPEZOID, False
+        yield Rule.SOBOL, False
 
-    @property
-    def _longest(self) -> int:
-        return self.density.affordable(120, 2**14, 2**21 // self.density.repeats) // REPLICATES
+    def _length(self, seconds: float, share: float) -> int:
+        """Of Sobol sequences that take about so long, within a share of the most nodes."""
+        most = int(share * _MOST_NODES / self.density.repeats)
+        return self.density.sampled(seconds, min(most, int(share * 2**16)), most) // REPLICATES
 
     @property
     def is_random(self) -> bool:
@@ -152,21 +186,35 @@ class Integrator:
     def rough(self) -> Nodes:
         """Nodes that show where the mass lies, without waiting for a Sobol rule to settle."""
         if self._needs_sobol:
-            return Nodes.joined([sample.pilot for sample in self.samples()])
+            return Nodes.joined([sample.first.pilot.nodes() for sample in self.samples])
         return self.settled[0].rule
 
-    def samples(self, level: Level = Level("sobol", 0)) -> list[SobolSample]:
-        """The Sobol sequences behind a level, one for each basin."""
-        if level.family not in self._made:
-            self._made[level.family] = [
-                SobolSample(p, level.family == "defensive") for p in self.basins
-            ]
-        return self._made[level.family]
+    @property
+    def points(self) -> int:
+        """How many each basin has on the settled Sobol rule."""
+        return int(self.settled[0].level.size) * REPLICATES * self.density.repeats
+
+    def _natural(self, rule: Nodes) -> tuple[Array, Array]:
+        values = self.density.natural(rule.u, rule.state)
+        return values, np.broadcast_to(0.0, values.shape)
+
+    @cached_property
+    def _powers(self) -> Array:
+        """The highest moment of each hyperparameter that exists, up to the second."""
+        assert self.tails
+        count = len(self.density.natural(self.basins[0].mode.centre[None], np.zeros(1, int)))
+        above, below, square = of_powers(self.tails.heavy, self._natural)
+        return np.broadcast_to(np.where(above | below, 0, 2 - square), count)
+
+    @cached_property
+    def samples(self) -> list[SobolSample]:
+        """The Sobol sequences of each basin."""
+        return [SobolSample(basin, lambda: self._powers) for basin in self.basins]
 
     @cached_property
     def _ridge(self) -> Ridge:
         spacing = _COARSEST[self.density.dimension - 1] * _FINER
-        if (rough := self.stage(Level("trapezoid", spacing))) is None:
+        if (rough := self.stage(Level(Rule.TRAPEZOID, spacing))) is None:
             raise TooLargeError
         return Ridge(Basin(self.density, [self.basins[0].mode], 0), rough.rule)
 
@@ -178,24 +226,24 @@ class Integrator:
 
     def _build(self, level: Level) -> Stage | None:
         density, made = self.density, list[Grid]()
-        if level.family == "states":
+        if level.family is Rule.ENUMERATION:
             u = np.zeros((1, 0))
             return Stage(level, Nodes.of_points(u, density.by_state(u), 350.0), [])
         if level.random:
-            rules = [sample.rule(int(level.size)) for sample in self.samples(level)]
+            rules = [sample.rule(int(level.size)) for sample in self.samples]
             return Stage(level, Nodes.joined(rules), [])
-        if level.family == "hermite":
+        if level.family is Rule.HERMITE:
             made.append(Hermite(self.basins[0], int(level.size)))
         else:
             most = density.affordable(30, 20_000, 300_000)
             try:
                 maps: list[tuple[Basin, Map]] = [(basin, basin.mapping) for basin in self.basins]
-                if level.family == "ridge":  # one grid for the whole density
+                if level.family is Rule.RIDGE:  # one grid for the whole density
                     maps = [(self._ridge.basin, self._ridge)]
                 made += [Trapezoid(*pair, level.size, level.depth, most) for pair in maps]
             except TooLargeError:
                 return None
-            if level.family == "ridge" and any(
+            if level.family is Rule.RIDGE and any(
                 p.mode.distance(made[0].rule.u).min() > 3 for p in self.basins
             ):
                 return None  # a mode lies off the ridge
@@ -212,7 +260,7 @@ class Integrator:
         smoothness: int = 2,
         diverging: Divergent = ALL_EXIST,
         depth: float = 0.0,
-        first: str | None = None,
+        first: Rule | None = None,
     ) -> tuple[Stage, Moments]:
         """Means and sds to the tolerance. Those that do not exist are inf or NaN.
 
@@ -222,7 +270,7 @@ class Integrator:
         """
         smoothness = min(smoothness, 1 + self.density.smooth)
         diverging = diverging | (of_powers(self.tails.heavy, quantities) if self.tails else False)
-        first = self.settled[0].level.family if first is None else first
+        first = first or self.settled[0].level.family
         best, depth = np.inf, next((deep for deep in DEPTHS if deep >= depth), 0.0)
         for stage, moments in (
             self._estimates(smoothness, quantities, diverging, first, depth) if depth else ()
@@ -235,11 +283,14 @@ class Integrator:
                     "has no moments. Check the data that it is computed from."
                 )
             best = min(best, moments.error)
-        reached = f"only to {best:.2g} sd" if best < np.inf else "to no known accuracy"
-        larger = "Pass a larger `tolerance`, narrow" if best < 1 else "Narrow"
+        reached, remedy = "to no known accuracy", "Narrow"
+        if best < 1:
+            unit = 10 ** np.floor(np.log10(_MARGIN * best))
+            reached = f"only to {best:.2g} sd in reasonable time"
+            remedy = f"Pass tolerance={np.ceil(_MARGIN * best / unit) * unit:g}, narrow"
         raise AccuracyError(
             f"The moments of {names} could be integrated over {quoted(self.density.names)} "
-            f"{reached}, and the tolerance is {self.tolerance:g}. {larger} their priors, "
+            f"{reached}, and the tolerance is {self.tolerance:g}. {remedy} their priors, "
             "fix some with pm.do, or use pm.sample."
         )
 
@@ -248,23 +299,52 @@ class Integrator:
         smoothness: int,
         quantities: Quantities,
         diverging: Divergent,
-        first: str,
+        first: Rule,
         depth: float,
     ) -> Iterator[tuple[Stage, Moments]]:
         """Those of each family in turn, unless a tail proves too deep for any."""
         families = list(self._families(smoothness))
-        if first in ("ridge", "defensive") and smoothness:
+        if first is Rule.RIDGE and smoothness:
             families.insert(0, (first, False))
         with suppress(_TooDeepError):
             for family, impatient in dict.fromkeys(families):
-                if depth == DEPTHS[0] or Level(family, 0).grows:
+                if family is Rule.SOBOL and depth == DEPTHS[0]:
+                    yield from self._sobol(smoothness, quantities, diverging)
+                elif depth == DEPTHS[0] or family.grows:
                     yield from self._refine(
                         family, impatient, smoothness, quantities, diverging, depth
                     )
 
+    def _sobol(
+        self, smoothness: int, quantities: Quantities, diverging: Divergent
+    ) -> Iterator[tuple[Stage, Moments]]:
+        """Estimates on ever longer sequences, for as long as the tolerance is within reach."""
+        longest, patience = self._length(_SECONDS, 1 / 2), self._length(_PATIENCE, 1 / 16)
+        projections, least = list[float](), 0.0
+        for level in self.levels(Rule.SOBOL):
+            if level.size < least:
+                continue
+            began = time.monotonic()  # for the progress bar alone
+            found = self._deep_enough(level, DEPTHS[0], quantities, diverging)
+            assert found
+            stage, moments, divergent = found
+            gap = moments.largest(moments.scatter(), divergent)
+            effective = 1 / (stage.rule.weight @ stage.rule.weight)
+            moments.error = gap if effective > _FEWEST_EFFECTIVE[not smoothness] else np.inf
+            if moments.error <= self.tolerance:
+                moments.mark(divergent)
+            yield stage, moments
+            # The error falls at least as 1/√length, and at best as 1/length.
+            projections.append(level.size * (gap / self.tolerance) ** 2)
+            least = min(level.size * gap / self.tolerance / 2, 4 * level.size, longest / 2)
+            believed = level.size >= max(patience, 2 * REFITS[0]) or not np.isfinite(gap)
+            if believed and not min(projections[-3:]) < longest * (1 + 3 * level.size / longest):
+                return
+            parallel.expect(2 * (time.monotonic() - began) * (min(projections[-2:]) / level.size))
+
     def _refine(
         self,
-        family: str,
+        family: Rule,
         impatient: bool,
         smoothness: int,
         quantities: Quantities,
@@ -279,29 +359,18 @@ class Integrator:
                 return
             stage, moments, divergent = found
             depth, earlier, previous = stage.level.depth, previous, moments
-            if level.random:
-                gaps.append(moments.largest(moments.scatter(), divergent))
-                crowded = moments.rule.weight @ moments.rule.weight < 1 / (
-                    300 if smoothness else 20_000
-                )
-                moments.error = gaps[-1] if crowded else np.inf
-            elif earlier is not None:
+            if earlier is not None:
                 gaps.append(moments.largest(moments.gaps(earlier), divergent))
                 moments.error = _error(level, gaps, smoothness == 2)
-            elif family != "states":
+            elif family is not Rule.ENUMERATION:
                 continue
-            bound = 2e-3 if self.density.dimension <= GRID_AXES else 1e-2
+            bound = _MISFIT[self.density.dimension > GRID_AXES]
             if moments.error <= self.tolerance and any(g.misfit > bound for g in stage.grids):
                 moments.error = np.inf  # draws and quantiles would be off
             if moments.error <= self.tolerance:
                 moments.mark(divergent)
             yield stage, moments
-            if level.random:
-                longest = min(self._longest, 2**14) if impatient and smoothness else self._longest
-                reachable = min(gaps[-3:]) * np.sqrt(level.size / longest)
-                if gaps[5 - impatient :] and reachable > 1.5 * self.tolerance:
-                    return
-            elif impatient and not _promising(level, gaps, self.tolerance):
+            if impatient and not _promising(level, gaps, self.tolerance):
                 return
 
     def _deep_enough(
@@ -339,12 +408,11 @@ class Integrator:
     @cached_property
     def settled(self) -> tuple[Stage, Moments]:
         """The first stage that is accurate for the hyperparameters and the evidence."""
-
-        def natural(rule: Nodes) -> tuple[Array, Array]:
-            values = self.density.natural(rule.u, rule.state)
-            return values, np.broadcast_to(0.0, values.shape)
-
-        return self.expect(natural, "the hyperparameters", first="")
+        stage, moments = self.expect(self._natural, "the hyperparameters", first=Rule.HERMITE)
+        require_known(
+            self.density, [basin.mode for basin in self.basins], stage.rule, self.tolerance
+        )
+        return stage, moments
 
     def log_total(self, on_a_grid: float, at_random: float) -> float:
         """The log integral alone, to one tolerance if its error is systematic, else another."""
@@ -362,7 +430,7 @@ class Integrator:
         stage, size = self.settled[0], self.density.dimension
         if size >= GRID_AXES or self.density.inner:
             return stage
-        family = stage.level.family if stage.level.grows else "trapezoid"
+        family = stage.level.family if stage.level.grows else Rule.TRAPEZOID
         spacing = stage.level.size if stage.level.grows else 0.9
         spacing *= (0.35, 0.6)[size - 1]
         if (12 / spacing) ** size > self.density.affordable(0.03, 0, 10**5):

@@ -66,7 +66,7 @@ def find_modes(density: LogDensity, prior: PriorRange, first: Mode | None = None
     explored: list[Mode] = []
     while modes and modes[0].settled:
         density = density.knowing(modes[0].value)
-        modes = _distinct(density, modes)
+        modes = distinct(density, modes)
         if (base := next((m for m in modes if not _near(explored, m.centre)), None)) is None:
             return modes
         if len(explored) > 4 * MAX_MODES:
@@ -208,7 +208,7 @@ def _local_maxima(value: Array) -> Array:
     return np.flatnonzero((value >= higher) & (value > lower + noise) & inside)
 
 
-def _distinct(density: LogDensity, modes: list[Mode]) -> list[Mode]:
+def distinct(density: LogDensity, modes: list[Mode]) -> list[Mode]:
     """Drop repeats, shoulders of another mode, and modes too light to matter."""
     kept = modes[:1]
     for mode in modes[1:]:

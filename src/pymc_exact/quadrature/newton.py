@@ -1,7 +1,8 @@
 """Climbing to a mode, without gradients and in any units."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from functools import cached_property
 
 import numpy as np
 
@@ -15,6 +16,7 @@ _MOST_STEPS = 120
 _FLATTEST = 1e-2  # the least curvature believed, so that a step on a plateau is finite
 _LONGEST_STEP = 2.0  # on a logarithmic axis, before the line search lengthens it
 _OVERFLOW = 200.0  # on a logarithmic axis, past which squares leave double precision
+_OUT_OF_REACH = 40.0  # nats below the best state, after twice the last step's gain
 _PRIOR_SPAN = 32.0  # on a logarithmic axis: 14 powers of ten on either side of the start
 
 
@@ -34,6 +36,36 @@ class Mode:
     def distance(self, u: Array) -> Array:
         """In sds, to each of some points."""
         return np.linalg.norm(np.linalg.solve(self.root, (u - self.centre).T), axis=0)
+
+
+@dataclass(frozen=True)
+class Peaks:
+    """Where several climbs ended, as `Mode` with a leading axis."""
+
+    centre: Array
+    root: Array
+    value: Array
+    settled: Array
+
+    def __getitem__(self, at: Array) -> Peaks:
+        return Peaks(self.centre[at], self.root[at], self.value[at], self.settled[at])
+
+    @cached_property
+    def log_mass(self) -> Array:
+        return np.nan_to_num(
+            self.value + np.linalg.slogdet(self.root)[1], nan=-np.inf, neginf=-np.inf
+        )
+
+    def mode(self, k: int) -> Mode:
+        return Mode(self.centre[k], _balanced(self.root[k]), self.value[k], self.settled[k])
+
+    def or_heavier(self, other: Peaks) -> Peaks:
+        """Of each pair, the one with more mass."""
+        both = Peaks(
+            *(np.concatenate([getattr(self, f.name), getattr(other, f.name)]) for f in fields(self))
+        )
+        count = len(self.value)
+        return both[np.arange(count) + count * (other.log_mass > self.log_mass)]
 
 
 class PriorRange:
@@ -84,6 +116,19 @@ def climb(
     states: Array | None = None,
     known: Sequence[Mode] = (),
 ) -> list[Mode]:
+    """The modes that `ascend` reaches, highest first."""
+    found = ascend(density, starts, basis, states, known)
+    sound = np.isfinite(found.value) & (np.linalg.norm(found.root, axis=2).min(axis=1) > 0)
+    return [found.mode(k) for k in np.argsort(-found.value) if sound[k]]
+
+
+def ascend(
+    density: LogDensity,
+    starts: Array,
+    basis: Array,
+    states: Array | None = None,
+    known: Sequence[Mode] = (),
+) -> Peaks:
     """Newton's method from several points at once, on stencils that learn the scale.
 
     With `states`, each climb keeps to one discrete state. A climb ends early once it is plainly
@@ -133,6 +178,9 @@ def climb(
             gain[moving] = _move_to_best(u, value, k, trials, evaluate(k, trials))
         settled[at] = steady & (gain < 0.1)
         active[at] = ~settled[at] & (np.abs(u[at] * density.logarithmic).max(axis=1) < _OVERFLOW)
+        if states is not None:  # a climb that is slowing down far below the best cannot catch up
+            slowing = gain < 2 * promise + 1
+            active[at] &= ~(slowing & (value[at] + 2 * gain + _OUT_OF_REACH < value.max()))
         if states is None and len(u) + len(known) > 1:
             best = value.argmax()
             followers = _follow(Mode(u[best], roots[best], value[best], False), u, value)
@@ -140,11 +188,7 @@ def climb(
             for mode in known:
                 followers |= _follow(mode, u, value)
             active[followers], value[followers] = False, -np.inf
-    return [
-        Mode(u[k], _balanced(roots[k]), value[k], settled[k])
-        for k in np.argsort(-value)
-        if np.isfinite(value[k]) and np.linalg.norm(roots[k], axis=1).min() > 0
-    ]
+    return Peaks(u, roots, value, settled)
 
 
 def _local_quadratic(rise: Array, size: int) -> tuple[Array, Array, Array]:

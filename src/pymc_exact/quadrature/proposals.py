@@ -9,7 +9,8 @@ from scipy.special import gammaincinv, gammaln, ndtr, ndtri
 from pymc_exact.quadrature.profiles import Basin
 from pymc_exact.utils.arrays import LOG_2PI, Array, log_sum
 
-_FREEDOM = 8
+_FREEDOM = 12  # degrees of freedom: tails that bound the weights, and waste few points
+_FITTED = 24_000  # points, about, to which a proposal is fitted
 _Z = np.linspace(-9, 9, 361)
 _KNOTS = np.linspace(-3.5, 3.5, 15)
 
@@ -77,8 +78,8 @@ class TransportMap:
         return cls(basin.mode.centre, basin.mode.root, np.array(curves), np.zeros((size, size)))
 
     @classmethod
-    def from_points(cls, u: Array, weight: Array, logarithmic: Array) -> TransportMap:
-        """Fitted to weighted points, one axis after another."""
+    def from_points(cls, u: Array, weight: Array, logarithmic: Array) -> tuple[TransportMap, Array]:
+        """Fitted to weighted points, one axis after another; and those points as z."""
         size, effective = u.shape[1], 1 / (weight @ weight)
         # The axes that best predict the spread of others go first.
         gaps = u - weight @ u
@@ -94,8 +95,8 @@ class TransportMap:
         cross += np.diag(
             cross.diagonal() * (np.arange(len(cross)) % 2 == 0) * 0.5 / effective + 1e-12
         )
-        edge = min(3.0, float(-ndtri(8 / max(effective, 50))))
-        knots = np.linspace(-edge, edge, 7)
+        edge = min(3.6, float(-ndtri(8 / max(effective, 50))))
+        knots = np.linspace(-edge, edge, 2 * round(1.3 * edge) + 1)
         middles = np.zeros(size)
         z, funnel, curves = np.zeros(u.shape), np.zeros((size, size)), []
         for axis, used in enumerate(range(1, 2 * size, 2)):
@@ -105,13 +106,13 @@ class TransportMap:
             size_of = np.log(np.abs(residual) + 1e-9)
             slopes = (weight * (size_of - weight @ size_of)) @ z[:, :axis]
             funnel[axis, :axis] = np.where(np.abs(slopes) > 3 / np.sqrt(effective), slopes, 0)
-            residual = residual * np.exp(-z @ funnel[axis])
+            residual = residual * np.exp(-z.clip(-3.5, 3.5) @ funnel[axis])
             order = residual.argsort()
             levels = weight[order].cumsum() - weight[order] / 2
             curves.append(_curve(knots, np.interp(ndtr(knots), levels, residual[order]), size))
-            z[:, axis] = np.interp(residual, curves[-1], _Z).clip(-3.5, 3.5)
+            z[:, axis] = np.interp(residual, curves[-1], _Z)
         root = np.diag(sds)[:, sequence]
-        return cls(weight @ u, root, np.array(curves), funnel, (middles, trend, rates))
+        return cls(weight @ u, root, np.array(curves), funnel, (middles, trend, rates)), z
 
 
 @dataclass(frozen=True)
@@ -151,12 +152,8 @@ class StudentMixture:
     @classmethod
     def fit(cls, z: Array, weight: Array, rng: np.random.Generator) -> StudentMixture:
         """By weighted EM, with one wide component added to bound the weights."""
-        # Thin out the light points, without bias, so that a fit stays quick.
-        chance = np.minimum(1, weight * 12_000)
-        kept = rng.random(len(z)) < chance
-        z, weight = z[kept], weight[kept] / chance[kept] / (weight[kept] / chance[kept]).sum()
         size, effective = z.shape[1], 1 / (weight @ weight)
-        count = int(np.clip(effective / (4 * size * (size + 3) / 2), 1, 24))
+        count = int(np.clip(effective / (4 * size * (size + 3) / 2), 1, 12))
         centre, covariance = weight @ z, np.atleast_2d(np.cov(z.T, aweights=weight))
         whole = np.linalg.cholesky(covariance)
         seeds = z[rng.choice(len(z), count, p=np.sqrt(weight) / np.sqrt(weight).sum())]
@@ -189,12 +186,21 @@ class Proposal:
     transport: TransportMap
     mixture: StudentMixture | None = None
 
-    def __call__(self, uniform: Array) -> tuple[Array, Array, Array]:
-        """Points as z and as u, and minus the log density of u."""
+    @classmethod
+    def fit(cls, u: Array, weight: Array, logarithmic: Array, mixture: bool) -> Proposal:
+        """To weighted points, of which the light ones are thinned out without bias."""
+        rng, chance = np.random.default_rng(0), np.minimum(1, weight * _FITTED)
+        kept = rng.random(len(u)) < chance
+        weight = weight[kept] / chance[kept] / (weight[kept] / chance[kept]).sum()
+        transport, z = TransportMap.from_points(u[kept], weight, logarithmic)
+        return cls(transport, StudentMixture.fit(z, weight, rng) if mixture else None)
+
+    def __call__(self, uniform: Array) -> tuple[Array, Array]:
+        """Points, and minus their log density."""
         if self.mixture:
             z, density = self.mixture(uniform)
         else:
             z = ndtri(uniform[:, :-2])
             density = -(z**2 + LOG_2PI).sum(axis=1) / 2
         u, jacobian = self.transport(z)
-        return z, u, jacobian - density
+        return u, jacobian - density

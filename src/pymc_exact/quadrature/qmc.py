@@ -1,19 +1,38 @@
-"""Scrambled Sobol points through a fitted proposal, for many axes or a rough density."""
+"""Randomised quasi-Monte Carlo: scrambled Sobol points through one adaptive proposal.
+
+The proposal is fitted to a few trials, and is fitted again to its own points as a rule grows.
+"""
 
 import functools
 import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
 
 import numpy as np
 from scipy.stats import qmc
 
 from pymc_exact.quadrature.profiles import Basin
-from pymc_exact.quadrature.proposals import Proposal, StudentMixture, TransportMap
+from pymc_exact.quadrature.proposals import Proposal, TransportMap
 from pymc_exact.quadrature.types import REPLICATES, Nodes, efficiency, log_sum
+from pymc_exact.utils import parallel
 from pymc_exact.utils.arrays import Array
 
+REFITS = (2**10, 2**12, 2**14)
+"""The lengths of sequence to whose points the proposal is fitted again."""
+
 _CACHED = 2048  # points of each sequence that are kept, since scrambling takes milliseconds
-_PILOT = 64  # points of each sequence by which the first proposal is judged
-_GOOD_ENOUGH = 0.7  # its efficiency, above which adapting would cost more than it saves
+_PILOT = 64  # points of each sequence by which a proposal is first judged
+_CHUNK = 2**13  # points of each sequence that are weighed at once
+_GOOD_ENOUGH = 0.7  # the efficiency above which adapting would cost more than it saves
+_POOR = 0.3  # and below which a transport alone will not do, even for draws
+_ROUNDS = 8  # the most trials for a transport, and then for a mixture
+_TRIAL_SECONDS = 0.1
+_TRIAL_POINTS = 1024  # the fewest in a trial, and the most for each axis
+_PLATEAU = 1.15  # the gain in efficiency that is worth another trial
+_STRESSED = 3.0  # sds out, at which a point counts double
+
+type Powers = Callable[[], Array]
+"""For each hyperparameter, its highest moment that exists: 0, 1 or 2."""
 
 
 @functools.lru_cache(16)
@@ -30,122 +49,170 @@ def sobol(axes: int, start: int, stop: int) -> Array:
     return np.stack(parts, axis=1) + 2.0**-31
 
 
-class SobolSample:
-    """Importance sampling of one basin, on independent Sobol sequences of any length."""
+@dataclass(frozen=True)
+class Points:
+    """Points of a proposal, with a log weight for each of some states."""
 
-    def __init__(self, basin: Basin, defensive: bool) -> None:
-        """`defensive` insists on a mixture, whose heavy tails guard against rare huge weights."""
-        self.basin, self.defensive, self.inner = basin, defensive, basin.density.inner
-        self._own = basin.density.dimension + 2
-        outer, inner = self.inner.axes if self.inner else (0, 0)
-        self._outer, self._axes = self._own + outer, self._own + outer + inner
-        self._segments: dict[int, tuple[Array, Array]] = {}
-        self.proposal = Proposal(TransportMap.from_profiles(basin))
-        self.pilot = self._piloted()
-        if defensive or self._efficiency(self.pilot.log_weight) < _GOOD_ENOUGH:
-            self.proposal = self._adapted()
-            self.pilot = self._piloted()
+    u: Array
+    state: Array
+    log_weight: Array
 
-    def _efficiency(self, log_weight: Array) -> float:
-        """That of the proposal for θ, leaving aside the inner sampler's."""
-        return efficiency(log_weight) / (self.inner.efficiency if self.inner else 1)
+    @classmethod
+    def joined(cls, parts: list[Points]) -> Points:
+        return cls(*(np.concatenate([getattr(p, f.name) for p in parts]) for f in fields(cls)))
 
-    def _piloted(self) -> Nodes:
-        uniform = sobol(self._axes, 0, _PILOT).reshape(-1, self._axes)
-        _, u, weights = self._weigh(self.proposal, uniform)
-        return Nodes.of_points(u, weights - np.log(len(u)), np.inf)
+    @property
+    def log_total(self) -> Array:
+        return log_sum(self.log_weight, 1)
 
-    def _segment(self, start: int, stop: int) -> tuple[Array, Array]:
-        """Points of every sequence, interleaved, and their log weights in each state."""
-        repeats, uniform = self.basin.density.repeats, sobol(self._axes, start, stop)
-        inner = None
+    def likeliest(self, noise: Array | float = 0.0) -> Array:
+        """Each point's heaviest state. With Gumbel noise, that is a draw of its state."""
+        return self.state[np.arange(len(self.u)), (self.log_weight + noise).argmax(axis=1)]
+
+    def nodes(self, replicate: Array | None = None) -> Nodes:
+        weights = self.log_weight - np.log(len(self.u))
+        return Nodes.of_points(self.u, weights, np.inf, replicate, self.state)
+
+
+@dataclass(frozen=True, eq=False)
+class Sequences:
+    """Importance sampling of one basin by one proposal."""
+
+    basin: Basin
+    proposal: Proposal
+    _segments: dict[int, Points] = field(default_factory=dict)
+
+    @functools.cached_property
+    def _axes(self) -> Array:
+        """Where the uniform numbers end: for θ, for the rest of what is shared, and for a point."""
+        density = self.basin.density
+        more = density.inner.axes if density.inner else (bool(density.guide), 0)
+        return np.cumsum([density.dimension + 2, *more])
+
+    def _weighed(self, uniform: Array, inner: Array | None = None) -> Points:
+        density, (own, shared, _) = self.basin.density, self._axes
+        u, volume = self.proposal(uniform[:, :own])
+        theta, state = u, np.broadcast_to(np.arange(density.states), (len(u), density.states))
+        if density.inner:
+            inner = uniform[:, None, shared:] if inner is None else inner
+            values, weights = density.inner(u, uniform[:, own:shared], inner)
+            u = np.hstack([np.repeat(u, inner.shape[1], axis=0), values.reshape(weights.size, -1)])
+            state = np.zeros((len(u), 1), int)
+        elif density.guide:
+            chosen, log_chance = density.guide(u, uniform[:, own])
+            state, weights = chosen[:, None], (density.at(u, chosen) - log_chance)[:, None]
+        else:
+            weights = density.by_state(u)
+        weights = self.basin.share_of(weights, theta) + volume[:, None]
+        return Points(u, state, weights.reshape(state.shape))
+
+    def at_random(self, rng: np.random.Generator, count: int) -> Points:
+        """Independent points."""
+        return self._weighed(rng.random((count, self._axes[-1])))
+
+    def _segment(self, start: int, stop: int) -> Points:
+        """Points of every sequence, interleaved."""
+        repeats, (_, shared, axes), inner = self.basin.density.repeats, self._axes, None
         if repeats > 1:  # these axes are scrambled independently of the others
-            inner = sobol(self._axes, start * repeats, stop * repeats)[..., self._outer :]
+            inner = sobol(axes, start * repeats, stop * repeats)[..., shared:]
             inner = inner.reshape(stop - start, repeats, REPLICATES, -1).swapaxes(1, 2)
             inner = inner.reshape(-1, *inner.shape[2:])
-        return self._weigh(self.proposal, uniform.reshape(-1, self._axes), inner)[1:]
+        return self._weighed(sobol(axes, start, stop).reshape(-1, axes), inner)
 
-    def rule(self, length: int) -> Nodes:
+    def points(self, length: int) -> Points:
         """The first `length` values of θ in every sequence. It is a power of two."""
-        stops = [_PILOT << k for k in range((length // _PILOT).bit_length())]
+        chunk = _CHUNK // self.basin.density.repeats
+        stops = [_PILOT << k for k in range((min(length, chunk) // _PILOT).bit_length())]
+        stops += range(2 * chunk, length + 1, chunk)
         for start, stop in itertools.pairwise([0, *stops]):
             if stop not in self._segments:
                 self._segments[stop] = self._segment(start, stop)
-        u, weights = map(np.concatenate, zip(*map(self._segments.get, stops), strict=True))
-        replicate = np.arange(len(u)) // self.basin.density.repeats % REPLICATES
-        return Nodes.of_points(u, weights - np.log(len(u)), np.inf, replicate)
+                parallel.report(stop, length)
+        return Points.joined([self._segments[stop] for stop in stops])
 
-    def _weigh(
-        self, proposal: Proposal, uniform: Array, inner: Array | None = None
-    ) -> tuple[Array, Array, Array]:
-        """Points as z and as u, and their log weights in each state."""
-        z, u, volume = proposal(uniform[:, : self._own])
-        if not self.inner:
-            return z, u, self.basin.by_state(u) + volume[:, None]
-        inner = uniform[:, None, self._outer :] if inner is None else inner
-        values, weights = self.inner(u, uniform[:, self._own : self._outer], inner)
-        weights = self.basin.share_of(weights, u) + volume[:, None]
-        u = np.hstack([np.repeat(u, inner.shape[1], axis=0), values.reshape(weights.size, -1)])
-        return z, u, weights.reshape(-1, 1)
+    @functools.cached_property
+    def pilot(self) -> Points:
+        if self.basin.density.repeats == 1:
+            return self.points(_PILOT)
+        return self._weighed(sobol(self._axes[-1], 0, _PILOT).reshape(-1, self._axes[-1]))
 
-    def at_random(self, rng: np.random.Generator, count: int) -> tuple[Array, Array]:
-        """Independent points, and their log weights in each state."""
-        return self._weigh(self.proposal, rng.random((count, self._axes)))[1:]
 
-    def _trial(
-        self, proposal: Proposal, rng: np.random.Generator, count: int
-    ) -> tuple[Array, Array, Array]:
-        """Points as z and as u, with log weights that stress the tails which set the sds."""
-        z, u, weights = self._weigh(proposal, rng.random((count, self._axes)))
-        total = log_sum(weights, 1)
-        values = self.basin.density.natural(u, weights.argmax(axis=1))
-        return z, u[:, : z.shape[1]], total + stress(values, _tempered(total, 50))
+class SobolSample:
+    """A basin's rules of every length, each by the best proposal that shorter ones lead to."""
 
-    def _adapted(self) -> Proposal:
-        """Refit the transport to its weighted points; if it still wastes many, add a mixture."""
-        density, rng = self.basin.density, np.random.default_rng(0)
-        count, size = density.affordable(0.3, 1024, 1024 * density.dimension), density.dimension
-        proposal, tried = self.proposal, list[tuple[float, Proposal]]()
-        for _ in range(8):
-            _, u, needs = self._trial(proposal, rng, count)
-            tried.append((self._efficiency(needs), proposal))
-            if len(tried) > 2 and 0.1 < tried[-1][0] < 1.15 * tried[-2][0]:
+    def __init__(self, basin: Basin, powers: Powers) -> None:
+        self.basin, self.density, self.powers = basin, basin.density, powers
+        self.first = Sequences(basin, Proposal(TransportMap.from_profiles(basin)))
+        """The one that is fitted to trials alone."""
+        if self._efficiency(self.first.pilot.log_total) < _GOOD_ENOUGH:
+            self.first = self._adapted()
+        self._refitted = {0: self.first}
+
+    def rule(self, length: int) -> Nodes:
+        points = self._sequences(sum(length > at for at in REFITS)).points(length)
+        return points.nodes(np.arange(len(points.u)) // self.density.repeats % REPLICATES)
+
+    def _efficiency(self, log_weight: Array) -> float:
+        """That of the proposal for θ, leaving aside the inner sampler's."""
+        return efficiency(log_weight) / (self.density.inner.efficiency if self.density.inner else 1)
+
+    def _needs(self, points: Points) -> tuple[Array, Array]:
+        """Values of θ, with log weights that stress the tails which set the sds."""
+        total, values = points.log_total, self.density.natural(points.u, points.likeliest())
+        stressed = total + stress(values, _tempered(total, 50), self.powers())
+        return points.u[:, : self.density.dimension], stressed
+
+    def _fitted(self, u: Array, needs: Array, mixture: bool) -> Sequences:
+        weight = _tempered(needs, max(12 * self.density.dimension, mixture * len(needs) / 60))
+        return Sequences(self.basin, Proposal.fit(u, weight, self.density.logarithmic, mixture))
+
+    def _adapted(self) -> Sequences:
+        """Refit the transport to its weighted points; if it still wastes most, add a mixture."""
+        density, rng, current = self.density, np.random.default_rng(0), self.first
+        count = density.sampled(_TRIAL_SECONDS, _TRIAL_POINTS, _TRIAL_POINTS * density.dimension)
+        tried, trials = list[tuple[float, Sequences]](), list[tuple[Array, Array]]()
+        for attempt in range(2 * _ROUNDS):
+            trials.append(self._needs(current.at_random(rng, count)))
+            score, before = self._efficiency(trials[-1][1]), tried[-1][0] if tried else 0
+            tried.append((score, current))
+            if attempt and score > _POOR and (score < _PLATEAU * before or score > _GOOD_ENOUGH):
                 break
-            proposal = Proposal(
-                TransportMap.from_points(u, _tempered(needs, 12 * size), density.logarithmic)
-            )
-        proposal = max(tried, key=lambda pair: pair[0])[1]
-        # A few huge weights may turn up only now and then, so every trial has a say.
-        if min(score for score, _ in tried[-2:]) > 0.45 and not self.defensive:
-            return proposal
-        count, tried = density.affordable(0.5, 2048, 2048 * size), []
-        points, pooled = list[Array](), list[Array]()
-        for _ in range(8):
-            z, _, needs = self._trial(proposal, rng, count)
-            tried.append((self._efficiency(needs), proposal))
-            if len(tried) > 3 and min(score for score, _ in tried[-2:]) > 0.5:
-                break
-            points, pooled = [*points[-2:], z], [*pooled[-2:], needs]
-            weight = _tempered(np.concatenate(pooled), count / 30)
-            proposal = Proposal(
-                proposal.transport, StudentMixture.fit(np.concatenate(points), weight, rng)
-            )
+            # Earlier trials are as good as this one once the efficiency has stopped doubling.
+            pooled = trials[-3:] if score < 2 * before else trials[-1:]
+            u, needs = map(np.concatenate, zip(*pooled, strict=True))
+            current = self._fitted(u, needs, mixture=attempt >= _ROUNDS // 2)
         return max(tried[-3:], key=lambda pair: pair[0])[1]
 
+    def _sequences(self, refits: int) -> Sequences:
+        if refits not in self._refitted:
+            earlier, length = self._sequences(refits - 1), REFITS[refits - 1]
+            u, needs = self._needs(earlier.points(length))
+            repeats = self.density.repeats
+            u, needs = u[::repeats], log_sum(needs.reshape(-1, repeats), 1)
+            best, score = earlier, self._efficiency(needs)
+            for mixture in (False, True) if score < _GOOD_ENOUGH else ():
+                other = self._fitted(u, needs, mixture)
+                found = self._needs(other.points(min(length, REFITS[1])))[1]
+                found = self._efficiency(log_sum(found.reshape(-1, repeats), 1))
+                if found > _PLATEAU**mixture * score:  # a mixture breaks up the Sobol pattern
+                    best, score = other, found
+                if score > _GOOD_ENOUGH:
+                    break
+            self._refitted[refits] = best
+        return self._refitted[refits]
 
-def stress(values: Array, weight: Array) -> Array:
-    """The log of a factor that doubles a point's weight where any value is three sds out."""
+
+def stress(values: Array, weight: Array, powers: Array) -> Array:
+    """The log of a factor that grows as the highest moment of each value does, far out."""
     values = np.where(weight > 0, values, 0)
-    squares = np.square(values - (values @ weight)[:, None])
-    scores = np.nan_to_num(squares / (squares @ weight)[:, None], nan=0.0, posinf=0.0)
-    return np.log1p(scores.max(axis=0) / 9)
+    sizes = np.abs(values - (values @ weight)[:, None]) ** powers[:, None]
+    scores = sizes / (sizes @ weight * _STRESSED**powers)[:, None]
+    return np.log1p(np.nan_to_num(scores[powers > 0], nan=0.0, posinf=0.0).max(axis=0, initial=0))
 
 
 def _tempered(log_weight: Array, effective: float) -> Array:
     """Normalised weights, flattened until enough points carry them."""
     possible = np.isfinite(log_weight)
-    while (
-        efficiency(log_weight) * len(log_weight) < effective and np.ptp(log_weight[possible]) > 1
-    ):
+    while efficiency(log_weight) * len(log_weight) < effective and np.ptp(log_weight[possible]) > 1:
         log_weight = 0.8 * log_weight
     return np.exp(log_weight - log_sum(log_weight, 0))

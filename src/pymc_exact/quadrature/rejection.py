@@ -28,23 +28,26 @@ def _envelope(weight: Array, stressed: Array, share: float) -> float:
     return float(weight[order][above <= share * (stressed @ weight)][-1])
 
 
-def by_rejection(integrator: Integrator, rng: np.random.Generator, count: int) -> tuple[Array, Array]:
+def by_rejection(
+    integrator: Integrator, rng: np.random.Generator, count: int
+) -> tuple[Array, Array]:
     """Points, and their discrete states."""
-    density, samples, wanted = integrator.density, integrator.samples(), max(count, _FEWEST_DRAWS)
-    masses = np.array([sample.pilot.log_total for sample in samples])
+    density, wanted = integrator.density, max(count, _FEWEST_DRAWS)
+    samples = [sample.first for sample in integrator.samples]
+    masses = np.array([sample.pilot.nodes().log_total for sample in samples])
     shares = 0.9 * np.exp(masses - log_sum(masses, 0)) + 0.1 / len(samples)
-    most = density.affordable(_MOST_SECONDS * wanted / 4000, 20 * wanted, 1000 * wanted)
+    most = density.sampled(_MOST_SECONDS * wanted / 4000, 20 * wanted, 1000 * wanted)
     rounds, tries = list[tuple[Array, Array, Array, Array]](), int(1.3 * wanted)
     while True:
         for sample, share, n in zip(samples, shares, rng.multinomial(tries, shares), strict=True):
             if n:
-                u, weights = sample.at_random(rng, n)
-                state = (weights + rng.gumbel(size=weights.shape)).argmax(axis=1)
-                rounds.append((u, state, log_sum(weights, 1) - np.log(share), rng.random(n)))
+                points = sample.at_random(rng, n)
+                state = points.likeliest(rng.gumbel(size=points.state.shape))
+                rounds.append((points.u, state, points.log_total - np.log(share), rng.random(n)))
         rounds = [tuple(map(np.concatenate, zip(*rounds, strict=True)))]  # type: ignore[list-item]
         u, state, log_weight, chance = rounds[0]
         weight = np.exp(log_weight - log_weight.max())
-        stressed = np.exp(stress(density.natural(u, state), weight / weight.sum()))
+        stressed = np.exp(stress(u.T, weight / weight.sum(), np.full(u.shape[1], 2)))
         bound = _envelope(weight, stressed, _ABOVE * integrator.tolerance)
         kept = np.flatnonzero(chance * bound < weight)
         if len(kept) >= wanted:
@@ -58,6 +61,7 @@ def by_rejection(integrator: Integrator, rng: np.random.Generator, count: int) -
             )
         tries = min(int(1.1 * needed) - len(u) + 64, 2 * len(u), _LARGEST_ROUND)
         parallel.report(len(kept), wanted)
-    walls.require_known(integrator, Nodes(u, state, log_weight, np.zeros(len(u), bool), voids=u[np.isinf(log_weight)]))
+    nodes = Nodes(u, state, log_weight, np.zeros(len(u), bool), voids=u[np.isinf(log_weight)])
+    walls.require_known(density, integrator.basins[0].modes, nodes, integrator.tolerance)
     kept = rng.permutation(kept)[:count]
     return u[kept], state[kept]

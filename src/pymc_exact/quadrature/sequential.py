@@ -88,14 +88,16 @@ def _kinked(cavity: Cavity, uniform: Array) -> tuple[Array, Array]:
     negative = expit(log_masses[1] - log_masses[0])
     below = uniform < negative
     level = np.where(below, uniform / negative, (1 - uniform) / (1 - negative))
-    size = np.where(below, *inside[::-1]) - ndtri_exp(np.log(level) + np.where(below, *log_share[::-1]))
-    log_mass = np.where(below, log_masses[1] - np.log(negative), log_masses[0] - np.log1p(-negative))
+    size = np.where(below, *inside[::-1]) - ndtri_exp(
+        np.log(level) + np.where(below, *log_share[::-1])
+    )
+    log_mass = np.where(
+        below, log_masses[1] - np.log(negative), log_masses[0] - np.log1p(-negative)
+    )
     return np.where(below, -size, size) * cavity.sd, log_mass
 
 
-def draw(
-    sites: Sites, stand_ins: Array, mixed: Array, uniform: Array
-) -> tuple[Array, Array]:
+def draw(sites: Sites, stand_ins: Array, mixed: Array, uniform: Array) -> tuple[Array, Array]:
     """Points [t, 1] (nodes, sites + 1, points) and their log weights.
 
     `uniform` is (sites, nodes, points). The `mixed` sites' heavy factors are their stand-ins.

@@ -128,7 +128,9 @@ class Sites:
         stand_ins[:, SMOOTH, 0] = (self.kind == Kind.NORMAL) + (self.kind == Kind.STUDENT) / 2
         stand_ins[:, SMOOTH, 1] = -1.0 * (self.kind == Kind.EXPONENTIAL)
         width = np.minimum(self.high - self.low, 2.0)
-        width = width / np.where(self.simplex < 0, 1, np.bincount(self.simplex + 1)[self.simplex + 1])
+        width = width / np.where(
+            self.simplex < 0, 1, np.bincount(self.simplex + 1)[self.simplex + 1]
+        )
         centre = np.clip(0, self.low + width / 2, self.high - width / 2)
         stand_ins[:, EDGE, 0] = precision = (self.bounded | self.kinked) * 2 / width**2
         stand_ins[:, EDGE, 1] = precision * centre - stand_ins[:, SMOOTH, 1]

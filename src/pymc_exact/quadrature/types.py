@@ -12,6 +12,8 @@ from pymc_exact.utils.arrays import Array, log_sum
 
 REPLICATES = 8  # independent copies of a randomised rule, whose scatter shows its error
 
+_PROPOSAL_WORK = 200  # nanoseconds for each axis of a point
+_LIGHT_STATE = 350.0  # nats; leaving out one observation can make a very light state count
 _FEW_AXES = 3  # of θ, which a thousand Sobol points cover well
 _MOST_REPEATS = 32, 8  # without and with axes that the inner sampler draws once for each θ
 
@@ -76,6 +78,8 @@ class LogDensity:
     smooth: bool = False
     highest: float = -np.inf
     """The highest value known so far."""
+    guide: Callable[[Array, Array], tuple[Array, Array]] | None = None
+    """Among many states, picks one for each point from a uniform number; with its log chance."""
     inner: Inner | None = None
     """If there is one, `evaluate` is only a guide, and nodes have its axes after those of θ."""
 
@@ -98,6 +102,23 @@ class LogDensity:
     def affordable(self, seconds: float, least: int, most: int) -> int:
         """About how many points can be evaluated in some time, within bounds."""
         return int(max(least, min(most, 1e9 * seconds / (self.work * self.states))))
+
+    def sampled(self, seconds: float, least: int, most: int) -> int:
+        """As `affordable`, for importance sampling."""
+        work = self.work * (1 if self.guide else self.states) + _PROPOSAL_WORK * self.dimension
+        if self.inner:
+            work += self.inner.work[0] + self.repeats * self.inner.work[1] - self.work
+        return int(max(least, min(most, 1e9 * seconds / work)))
+
+    def only(self, kept: Array) -> LogDensity:
+        """The density in some of the states."""
+        return replace(
+            self,
+            evaluate=lambda u, state, highest: self.evaluate(u, kept[state], highest),
+            log_prior=lambda u, state: self.log_prior(u, kept[state]),
+            natural=lambda u, state: self.natural(u, kept[state]),
+            states=len(kept),
+        )
 
     def at(self, u: Array, state: Array) -> Array:
         """The log density, with -inf for what could not be computed. `walls` checks that."""
@@ -135,15 +156,24 @@ class Nodes:
         log_weights: Array,
         depth: float,
         replicate: Array | None = None,
+        states: Array | None = None,
     ) -> Nodes:
-        """From (points, states) weights, of which those within `depth` nats count."""
-        below = log_weights.max(initial=-np.inf) - log_weights
-        point, state = np.nonzero(below < 2 * depth)
+        """From (points, states) weights, of which the points within `depth` nats count."""
         totals = log_sum(log_weights, 1)
+        deep = totals.max(initial=-np.inf) - totals
+        point, column = np.nonzero(
+            (deep < 2 * depth)[:, None] & (totals[:, None] - log_weights < _LIGHT_STATE)
+        )
+        state = column if states is None else states[point, column]
         boundary = (totals < totals.max(initial=-np.inf) - depth + 1)[point]
         copies = None if replicate is None else replicate[point]
         return cls(
-            u[point], state, log_weights[point, state], boundary, copies, u[np.isinf(totals)]
+            u if len(point) == log_weights.size == len(u) else u[point],
+            state,
+            log_weights[point, column],
+            boundary,
+            copies,
+            u[np.isinf(totals)],
         )
 
     @classmethod

@@ -1,11 +1,11 @@
 """Where a density ends abruptly: at a true wall, or only where the arithmetic fails."""
 
 import itertools
+from collections.abc import Sequence
 
 import numpy as np
 
 from pymc_exact.errors import AccuracyError
-from pymc_exact.quadrature.integrate import Integrator
 from pymc_exact.quadrature.newton import Mode
 from pymc_exact.quadrature.types import LogDensity, Nodes
 from pymc_exact.utils.arrays import Array
@@ -19,7 +19,11 @@ _NEGLIGIBLE = 12.0  # nats below the mode, past which a wall hides nothing that 
 
 def cliffs(density: LogDensity, mode: Mode, nodes: Nodes) -> tuple[Array, Array]:
     """Pairs of points just inside and just outside each wall that has mass against it."""
-    outside = np.zeros((0, density.dimension)) if nodes.voids is None else nodes.voids[:, : density.dimension]
+    outside = (
+        np.zeros((0, density.dimension))
+        if nodes.voids is None
+        else nodes.voids[:, : density.dimension]
+    )
     outside = outside[np.argsort(mode.distance(outside))[:_NEAREST]]
     inside = np.broadcast_to(mode.centre, outside.shape)
     for _ in range(_ROUNDS if len(outside) else 0):
@@ -42,21 +46,20 @@ def _float_errors(density: LogDensity, u: Array) -> tuple[int, bool]:
     return len(errors), not (values < np.inf).all()
 
 
-def require_known(integrator: Integrator, nodes: Nodes) -> None:
+def require_known(
+    density: LogDensity, modes: Sequence[Mode], nodes: Nodes, tolerance: float
+) -> None:
     """Refuse if the posterior has mass against a point where its density could not be computed."""
-    density = integrator.density
-    centre = integrator.basins[0].mode.centre if integrator.basins else density.start
+    centre = modes[0].centre if modes else density.start
     if density.states > 1 and _float_errors(density, centre)[1]:
         raise _undefined("some values of the discrete unknowns")
-    for basin in integrator.basins:
-        for inside, outside in zip(*cliffs(density, basin.mode, nodes), strict=True):
+    for mode in modes:
+        for inside, outside in zip(*cliffs(density, mode, nodes), strict=True):
             errors, undefined = _float_errors(density, outside)
             if undefined or errors > _float_errors(density, inside)[0]:
-                axis = np.abs(
-                    (outside - basin.mode.centre) / np.linalg.norm(basin.mode.root, axis=1)
-                ).argmax()
+                axis = np.abs((outside - mode.centre) / np.linalg.norm(mode.root, axis=1)).argmax()
                 raise _undefined(f"some likely values of '{density.names[axis]}'")
-    _require_resolved_tails(density, nodes, integrator.tolerance)
+    _require_resolved_tails(density, nodes, tolerance)
 
 
 def _undefined(where: str) -> AccuracyError:

@@ -30,16 +30,23 @@ class _Bar:
     def __init__(self, label: str, stack: ExitStack) -> None:
         self.label, self.stack, self.start = label, stack, time.monotonic()
         self.progress: Progress | None = None
+        self.end = -np.inf
 
     def show(self, done: int, total: int | None) -> None:
         if self.progress is None:
             if time.monotonic() - self.start < _QUIET_SECONDS:
                 return
-            columns = *Progress.get_default_columns()[:3], TimeElapsedColumn()
+            columns = (
+                *Progress.get_default_columns()[:3],
+                TimeElapsedColumn(),
+                "{task.fields[left]}",
+            )
             bar = Progress(*columns, console=Console(stderr=True), transient=True)
             self.progress = self.stack.enter_context(bar)
-            self.task = bar.add_task(self.label)
-        self.progress.update(self.task, completed=done, total=total)
+            self.task = bar.add_task(self.label, left="")
+        left = self.end - time.monotonic()
+        text = f"about {left:,.0f} s left" if 1 < left < np.inf else ""
+        self.progress.update(self.task, completed=done, total=total, left=text)
 
 
 _bar: ContextVar[_Bar | None] = ContextVar("bar", default=None)
@@ -94,6 +101,12 @@ def report(done: int, total: int | None) -> None:
     """Advance the current job's progress bar."""
     if bar := _bar.get():
         bar.show(done, total)
+
+
+def expect(seconds: float) -> None:
+    """Have the current job's progress bar count down from a projected time."""
+    if bar := _bar.get():
+        bar.end = time.monotonic() + seconds
 
 
 def pieces(count: int, step: int) -> list[slice]:

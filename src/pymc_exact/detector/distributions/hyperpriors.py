@@ -145,7 +145,10 @@ class Coordinates:
         A variable whose scale is unknown gets non-centred axes, unless it is named in `centred`.
         Those in `declared` are their own coordinates, and follow the other continuous ones.
         """
-        variables = [Hyperparameter(h.rv, h.value, None, h.value) if h.name in declared else h for h in variables]
+        variables = [
+            Hyperparameter(h.rv, h.value, None, h.value) if h.name in declared else h
+            for h in variables
+        ]
         ordered = sorted(variables, key=lambda h: (h.support is not None, h.name in declared))
         sizes = [h.value.size if h.support else h.axes for h in ordered]
         ends = np.cumsum([0, *sizes])
@@ -197,7 +200,9 @@ def _own_coordinates(
     if isinstance(h.transform, pymc_transforms.CholeskyCovPacked) and h.rv.ndim == 1:
         return transforms.by_spread_and_angle(free), None
     if h.by_shares:
-        return transforms.by_log_shares(free), -np.log(free.size)
+        given = tracer(op.dist_params(h.rv.owner)[0]) if family(h.rv) == "Dirichlet" else None
+        total = free.size if given is None or symbolic(given) else float(given.sum())
+        return transforms.by_log_shares(free, total), np.log(total / free.size)
     if not isinstance(op, RandomVariable) or centred or h.transform is not _usual_transform(h.rv):
         return None
     if (name := family(h.rv)) in _LOCATION_SCALE:

@@ -5,13 +5,11 @@ terms of a log Jacobian.
 """
 
 import numpy as np
-from scipy.special import erf, log_ndtr
+from scipy.special import erf, gammaln, log_ndtr
 
 import pymc_exact.detector.graph as gr
 from pymc_exact.detector.graph import Value
 from pymc_exact.utils.arrays import LOG_2PI, Array
-
-_TOTAL_SD = 0.01
 
 
 def by_spread_and_angle(free: Value) -> list[Value]:
@@ -30,16 +28,17 @@ def by_spread_and_angle(free: Value) -> list[Value]:
     return [packed, gr.multiply(logs, np.where(on, rows + 1.0, rows - columns))]
 
 
-def by_log_shares(free: Value) -> list[Value]:
+def by_log_shares(free: Value, concentration: float) -> list[Value]:
     """A simplex from the logs of all its shares, so that each edge lies along an axis.
 
-    That is one axis too many. The log of their total gets a narrow, normalised density.
+    That is one axis too many. Their total gets a Gamma density, under which the shares of a
+    Dirichlet with that total concentration are independent.
     """
     shares = gr.exp(free)
     total = gr.total(shares)
     simplex = gr.divide(shares, total)
-    spare = gr.multiply(gr.square(gr.log(total)), -0.5 / _TOTAL_SD**2)
-    spare = gr.add(spare, -np.log(_TOTAL_SD) - LOG_2PI / 2)
+    spare = gr.subtract(gr.multiply(gr.log(total), concentration), total)
+    spare = gr.subtract(spare, gammaln(concentration))
     return [simplex, gr.add(gr.total(gr.log(simplex)), spare)]
 
 

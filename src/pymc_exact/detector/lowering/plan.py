@@ -16,8 +16,8 @@ from pymc_exact.blocks.part import Part
 from pymc_exact.blocks.plate import Plate
 from pymc_exact.detector.distributions.hyperpriors import Coordinates
 from pymc_exact.detector.distributions.sites import SitePrior
-from pymc_exact.detector.lowering import sites
 from pymc_exact.detector.graph import Value, elements, smoothness
+from pymc_exact.detector.lowering import sites
 from pymc_exact.detector.lowering.coefficients import Coefficients
 from pymc_exact.detector.lowering.collapse import collapsed
 from pymc_exact.detector.lowering.joint import Joint
@@ -43,6 +43,8 @@ class Choices:
     """Coordinates that are to be on no plate."""
     collapse: bool = True
     """Whether conjugate variables are integrated out in closed form."""
+    every_state: bool = False
+    """Whether even the discrete states with no mass are kept."""
     sites: Mapping[str, SitePrior] = field(default_factory=dict)
     """Linear coefficients with other priors, which are integrated out given θ."""
 

@@ -19,7 +19,7 @@ from pymc_exact.detector.graph.linearity import is_linear
 from pymc_exact.detector.lowering import forms
 from pymc_exact.detector.lowering.affine import Affine
 from pymc_exact.detector.lowering.coefficients import Coefficients
-from pymc_exact.detector.lowering.forms import SHIFT, Form
+from pymc_exact.detector.lowering.forms import Form
 from pymc_exact.detector.lowering.joint import Joint
 from pymc_exact.detector.lowering.tables import Tabulator
 from pymc_exact.gaussian.rows import Rows, stack

@@ -40,7 +40,9 @@ class Pattern:
         return cls(order, np.zeros(1, np.int64), np.zeros(0, np.int32), np.zeros(1, np.int64))
 
     @classmethod
-    def covering(cls, size: int, i: Array, j: Array, apart: bool = False, last: Array | None = None) -> Pattern:
+    def covering(
+        cls, size: int, i: Array, j: Array, apart: bool = False, last: Array | None = None
+    ) -> Pattern:
         """A pattern with little fill that holds the symmetric entries (i, j).
 
         With `apart` there is no dense tail, so that a failure in one block spoils no other.
