@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Self
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from scipy.special import ndtr, ndtri
 
 from pymc_exact.blocks.families import LOGNORMAL, Family
@@ -253,12 +254,16 @@ class Normals(Mixture):
     def smoothed(self) -> Normals:
         """A kernel density estimate from closely packed points, with a local bandwidth."""
         means, sds = self.parameters
-        scores = np.linspace(-3, 3, 13)
+        scores, window = np.linspace(-3, 3, 49), 4
         points = Normals(self.weight, (means, np.zeros((len(self), 1))))
         bandwidth = 1.2 * (self.weight @ self.weight) ** 0.22  # near Silverman's rule
         widths = np.empty(means.shape)
         for row, knots in enumerate(points.quantile(ndtr(scores)).T):
-            widths[row] = bandwidth * np.interp(means[row], knots, np.gradient(knots, scores))
+            # The narrowest window around each knot, so that a gap between modes widens none.
+            slopes = (knots[window:] - knots[:-window]) / (scores[window] - scores[0])
+            slopes = sliding_window_view(np.pad(slopes, window, "edge"), window + 1).min(axis=1)
+            nearest = ((knots[1:] + knots[:-1]) / 2).searchsorted(means[row])
+            widths[row] = bandwidth * slopes[nearest]
         return replace(self, parameters=(means, np.maximum(sds, widths)), blurred=not sds.any())
 
 

@@ -18,7 +18,7 @@ from pymc_exact.blocks.gaussian import Factors, GaussianBlock
 from pymc_exact.quadrature import copies
 from pymc_exact.quadrature.copies import Laplace, Rule
 from pymc_exact.utils import parallel
-from pymc_exact.utils.arrays import Array, log_sum
+from pymc_exact.utils.arrays import EPS, Array, log_sum
 
 _BATCH = 2**18  # points times copies that are weighed at once
 _FREEDOM = 6  # of the Student-t shapes that share a density out between its modes
@@ -176,6 +176,9 @@ class Plate(Block):
         if self.components > len(self.states):
             log_weight += self._log_shares(modes, u)
         loss = np.nan_to_num(loss[:, len(rule) // 2]).reshape(len(theta), -1, len(self)).max(axis=1)
+        # A copy that is narrower than the spacing of doubles has nodes that cannot be told apart.
+        blurred = EPS * np.abs(modes.centre) / np.linalg.norm(modes.root, axis=-1)
+        loss += np.nan_to_num(blurred).max(axis=(1, 3), initial=0)
         return Weighed(rule, modes, u, np.where(log_weight < np.inf, log_weight, -np.inf), loss)
 
     def _log_shares(self, modes: Laplace, u: Array) -> Array:

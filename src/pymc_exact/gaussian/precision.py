@@ -27,7 +27,7 @@ class Precision:
         apart: bool,
         last: Array | None = None,
     ) -> None:
-        """`wanted` lists further entries that the pattern must hold. For the rest, see `Pattern`."""
+        """`wanted` lists further entries that the pattern must hold. `Pattern` has the rest."""
         direct = [not apart and _better_direct(rows) for rows in parts]
         self.direct = [rows for rows, d in zip(parts, direct, strict=True) if d]
         terms = [_terms(rows) for rows, d in zip(parts, direct, strict=True) if not d]
@@ -57,7 +57,10 @@ class Precision:
 
     def products(self, table: Array) -> Array:
         """The products of coefficients that Q is linear in: (products, nodes)."""
-        return table[self.weight] * table[self.a] * table[self.b]
+        products = table[self.weight]
+        products *= table[self.a]
+        products *= table[self.b]
+        return products
 
     def __call__(self, table: Array) -> tuple[Array, Array]:
         """Q's stored entries, and its diagonal as it would be without cancellation."""

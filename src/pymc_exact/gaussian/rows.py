@@ -89,6 +89,12 @@ class Linear:
         if not self.sparse and len(used) == len(place):
             order = place.argsort()
             return self.matrix[:, order] * table[self.coefficient[order]].T[:, None, :]
+        if not self.sparse and 8 * len(used) < len(place):  # a matrix product for each index
+            columns = [
+                self.matrix[:, own] @ table[self.coefficient[own]]
+                for own in place == np.arange(len(used))[:, None]
+            ]
+            return np.stack(columns).T
         cells = self._spread @ table[: self._spread.shape[1]]
         return np.ascontiguousarray(cells.T).reshape(-1, len(self), len(used))
 

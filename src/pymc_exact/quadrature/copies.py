@@ -81,18 +81,18 @@ def locate(density: CopyDensity, start: Laplace, logarithmic: Array) -> Laplace:
         slope, curvature, axes = _local_quadratic(values[:, 1:] - value[:, None], size)
         axes = trial.root * axes if size == 1 else trial.root @ axes
         newton = np.einsum("pcij,pcj->pci", axes, slope / curvature)
-        promise = (slope**2 / curvature).sum(axis=-1) / 2
+        predicted = (slope**2 / curvature).sum(axis=-1) / 2
 
         # Far from the mode, a stencil of one sd would be lost in rounding.
-        unit = np.maximum(1, np.maximum(1e-7 * np.abs(value), 1e-2 * promise))
+        unit = np.maximum(1, np.maximum(1e-7 * np.abs(value), 1e-2 * predicted))
         change = np.clip(np.sqrt(unit[..., None] / curvature), 1e-2, 4)
         change = np.minimum(
             change, _LONGEST_STEP / np.abs(axes * logarithmic[..., None]).max(axis=-2)
         )
-        done = better & (promise < _CLOSE) & ((change > 0.5) & (change < 2)).all(axis=-1)
+        done = better & (predicted < _CLOSE) & ((change > 0.5) & (change < 2)).all(axis=-1)
 
         # On an exponential flank every step falls short, so steps that keep their direction grow.
-        onward = better & ((newton * step[at]).sum(axis=-1) > 0) & (promise > 30)
+        onward = better & ((newton * step[at]).sum(axis=-1) > 0) & (predicted > 30)
         stride[at] = np.where(onward, np.minimum(2 * stride[at], 16), 1)
         newton /= np.maximum(1, np.abs(newton * logarithmic).max(axis=-1) / _LONGEST_STEP)[
             ..., None
@@ -102,7 +102,7 @@ def locate(density: CopyDensity, start: Laplace, logarithmic: Array) -> Laplace:
             better[..., None], trial.centre + done[..., None] * newton, centre[at]
         )
         root[at] = np.where(better[..., None, None], axes * change[..., None, :], root[at])
-        best[at] = np.where(better, value + done * promise, best[at])
+        best[at] = np.where(better, value + done * predicted, best[at])
         step[at] = np.where(better[..., None], newton * stride[at, :, None], step[at] / 4)
         active[at] &= ~(done | stuck)
     return Laplace(centre, root, best)

@@ -16,7 +16,7 @@ _MOST_STEPS = 120
 _FLATTEST = 1e-2  # the least curvature believed, so that a step on a plateau is finite
 _LONGEST_STEP = 2.0  # on a logarithmic axis, before the line search lengthens it
 _OVERFLOW = 200.0  # on a logarithmic axis, past which squares leave double precision
-_OUT_OF_REACH = 40.0  # nats below the best state, after twice the last step's gain
+_OUT_OF_REACH = 40.0  # nats below the best state, after four times the gain that is predicted
 _PRIOR_SPAN = 32.0  # on a logarithmic axis: 14 powers of ten on either side of the start
 
 
@@ -147,7 +147,7 @@ def ascend(
     eye, (i, j) = np.eye(size), np.tril_indices(size, -1)
     stencil = _STEP * np.concatenate([eye, -eye, eye[i] + eye[j]])
     u, value = starts.copy(), evaluate(np.arange(len(starts)), starts[:, None])[:, 0]
-    bases = np.tile(basis, (len(u), 1, 1))
+    bases = np.broadcast_to(basis, (len(u), size, size)).copy()
     roots, settled = bases.copy(), np.zeros(len(u), bool)
     active = np.isfinite(value)
     for _ in range(_MOST_STEPS):
@@ -158,11 +158,11 @@ def ascend(
         slope, curvature, axes = _local_quadratic(rise, size)
         axes = bases[at] @ axes
         step = (axes @ (slope / curvature)[:, :, None])[:, :, 0]
-        promise = (slope**2 / curvature).sum(axis=1) / 2
+        predicted = (slope**2 / curvature).sum(axis=1) / 2
         roots[at] = axes / np.sqrt(curvature)[:, None]
 
         # Far from the mode, a stencil of one sd would be lost in rounding.
-        unit = np.maximum(1, np.maximum(1e-7 * np.abs(value[at]), 1e-2 * promise))
+        unit = np.maximum(1, np.maximum(1e-7 * np.abs(value[at]), 1e-2 * predicted))
         change = np.clip(np.sqrt(unit[:, None] / curvature), 1e-3, 4)
         blocked = ~np.isfinite(rise).all(axis=1)
         change[blocked] = np.minimum(change[blocked], 0.3)
@@ -171,16 +171,19 @@ def ascend(
         steady = ((change > 0.4) & (change < 2.5)).all(axis=1)
 
         gain = np.zeros(len(at))
-        if (moving := np.flatnonzero((promise > 1e-3) | ~steady)).size:
+        # In its own state, a climb that is near its top and far below the best cannot catch up.
+        behind = (
+            (states is not None)
+            & steady
+            & (value[at] + 4 * predicted < value.max() - _OUT_OF_REACH)
+        )
+        if (moving := np.flatnonzero(((predicted > 1e-3) | ~steady) & ~behind)).size:
             k = at[moving]
-            lengths = _LENGTHS[1:4] if promise.max() < 3 and steady.all() else _LENGTHS
+            lengths = _LENGTHS[1:4] if predicted.max() < 3 and steady.all() else _LENGTHS
             trials = u[k, None] + lengths[:, None] * _capped(density, step[moving])[:, None]
             gain[moving] = _move_to_best(u, value, k, trials, evaluate(k, trials))
         settled[at] = steady & (gain < 0.1)
         active[at] = ~settled[at] & (np.abs(u[at] * density.logarithmic).max(axis=1) < _OVERFLOW)
-        if states is not None:  # a climb that is slowing down far below the best cannot catch up
-            slowing = gain < 2 * promise + 1
-            active[at] &= ~(slowing & (value[at] + 2 * gain + _OUT_OF_REACH < value.max()))
         if states is None and len(u) + len(known) > 1:
             best = value.argmax()
             followers = _follow(Mode(u[best], roots[best], value[best], False), u, value)

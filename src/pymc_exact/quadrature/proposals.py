@@ -11,6 +11,8 @@ from pymc_exact.utils.arrays import LOG_2PI, Array, log_sum
 
 _FREEDOM = 12  # degrees of freedom: tails that bound the weights, and waste few points
 _FITTED = 24_000  # points, about, to which a proposal is fitted
+_TAIL = 1.0  # how fast a curve steepens beyond its knots: well above the 0.2 of an exponential
+_NECK = 0.4
 _Z = np.linspace(-9, 9, 361)
 _KNOTS = np.linspace(-3.5, 3.5, 15)
 
@@ -22,11 +24,17 @@ def _curve(z: Array, s: Array, size: int) -> Array:
     inside = wide.clip(z[0], z[-1])
     beyond = wide - inside
     ends = np.diff(smooth([[z[0], z[0] + 0.7], [z[-1] - 0.7, z[-1]]]))[:, 0] / 0.7
-    return smooth(inside) + np.where(beyond < 0, *ends) * beyond * (1 + np.abs(beyond) / 3)
+    return smooth(inside) + np.where(beyond < 0, *ends) * beyond * (1 + _TAIL * np.abs(beyond))
+
+
+def _spread(z: Array, slopes: Array) -> Array:
+    """The log of a funnel's width. A neck is not followed far, since too narrow costs more."""
+    logs = z.clip(-3.5, 3.5) @ slopes
+    return np.where(logs > 0, logs, np.tanh(logs / _NECK) * _NECK)
 
 
 def _features(v: Array, rate: float) -> Array:
-    return np.stack([v, np.expm1(rate * v.clip(-6, 4)) / rate - v])
+    return np.stack([v, np.expm1(rate * v.clip(-4, 3)) / rate - v])
 
 
 @dataclass(frozen=True)
@@ -50,7 +58,7 @@ class TransportMap:
         cell, axes = position.clip(0, len(_Z) - 2).astype(int), np.arange(z.shape[1])
         low = self.curves[axes, cell]
         rise = self.curves[axes, cell + 1] - low
-        spread = z.clip(-3.5, 3.5) @ self.funnel.T
+        spread = _spread(z, self.funnel.T)
         v = (low + rise * (position - cell)) * np.exp(spread)
         features = np.zeros((2 * len(axes), len(z)))
         for k, (middle, slopes, rate) in enumerate(zip(*self.trend or (), strict=True)):
@@ -106,7 +114,7 @@ class TransportMap:
             size_of = np.log(np.abs(residual) + 1e-9)
             slopes = (weight * (size_of - weight @ size_of)) @ z[:, :axis]
             funnel[axis, :axis] = np.where(np.abs(slopes) > 3 / np.sqrt(effective), slopes, 0)
-            residual = residual * np.exp(-z.clip(-3.5, 3.5) @ funnel[axis])
+            residual = residual * np.exp(-_spread(z, funnel[axis]))
             order = residual.argsort()
             levels = weight[order].cumsum() - weight[order] / 2
             curves.append(_curve(knots, np.interp(ndtr(knots), levels, residual[order]), size))

@@ -166,6 +166,10 @@ class SobolSample:
         weight = _tempered(needs, max(12 * self.density.dimension, mixture * len(needs) / 60))
         return Sequences(self.basin, Proposal.fit(u, weight, self.density.logarithmic, mixture))
 
+    def refitted(self, points: Points) -> Sequences:
+        """A proposal with a mixture's heavy tails, fitted to some points."""
+        return self._fitted(*self._needs(points), mixture=True)
+
     def _adapted(self) -> Sequences:
         """Refit the transport to its weighted points; if it still wastes most, add a mixture."""
         density, rng, current = self.density, np.random.default_rng(0), self.first

@@ -10,14 +10,15 @@ import numpy as np
 from pymc_exact.errors import AccuracyError, quoted
 from pymc_exact.quadrature import walls
 from pymc_exact.quadrature.integrate import Integrator
-from pymc_exact.quadrature.qmc import stress
-from pymc_exact.quadrature.types import Nodes
+from pymc_exact.quadrature.qmc import Points, stress
 from pymc_exact.utils import parallel
 from pymc_exact.utils.arrays import Array, log_sum
 
 _FEWEST_DRAWS = 2000  # that are made, so that the envelope rests on enough points
-_ABOVE = 1 / 4  # of the tolerance: the mass, with its tails stressed, left above the envelope
+_ABOVE = 1 / 3  # of the tolerance: the mass, with its tails stressed, left above the envelope
 _MOST_SECONDS = 30.0  # for every 4,000 draws
+_WASTEFUL = 6  # proposals still needed for each draw, past which it pays to refit and start again
+_MOST_REFITS = 3
 _LARGEST_ROUND = 2**17
 
 
@@ -33,35 +34,43 @@ def by_rejection(
 ) -> tuple[Array, Array]:
     """Points, and their discrete states."""
     density, wanted = integrator.density, max(count, _FEWEST_DRAWS)
-    samples = [sample.first for sample in integrator.samples]
-    masses = np.array([sample.pilot.nodes().log_total for sample in samples])
-    shares = 0.9 * np.exp(masses - log_sum(masses, 0)) + 0.1 / len(samples)
-    most = density.sampled(_MOST_SECONDS * wanted / 4000, 20 * wanted, 1000 * wanted)
-    rounds, tries = list[tuple[Array, Array, Array, Array]](), int(1.3 * wanted)
+    sources = [sample.first for sample in integrator.samples]
+    masses = np.array([source.pilot.nodes().log_total for source in sources])
+    shares = 0.9 * np.exp(masses - log_sum(masses, 0)) + 0.1 / len(sources)
+    most = density.sampled(_MOST_SECONDS * wanted / 4000, 30 * wanted, 1000 * wanted)
+    seen, pool = [list[Points]() for _ in sources], list[Points]()
+    chance, tries, refits = np.zeros(0), int(1.2 * wanted), 0
     while True:
-        for sample, share, n in zip(samples, shares, rng.multinomial(tries, shares), strict=True):
-            if n:
-                points = sample.at_random(rng, n)
-                state = points.likeliest(rng.gumbel(size=points.state.shape))
-                rounds.append((points.u, state, points.log_total - np.log(share), rng.random(n)))
-        rounds = [tuple(map(np.concatenate, zip(*rounds, strict=True)))]  # type: ignore[list-item]
-        u, state, log_weight, chance = rounds[0]
-        weight = np.exp(log_weight - log_weight.max())
-        stressed = np.exp(stress(u.T, weight / weight.sum(), np.full(u.shape[1], 2)))
-        bound = _envelope(weight, stressed, _ABOVE * integrator.tolerance)
-        kept = np.flatnonzero(chance * bound < weight)
-        if len(kept) >= wanted:
+        for k, number in enumerate(rng.multinomial(tries, shares)):
+            if number:
+                points = sources[k].at_random(rng, number)
+                state = points.likeliest(rng.gumbel(size=points.state.shape))[:, None]
+                seen[k].append(
+                    Points(points.u, state, points.log_total[:, None] - np.log(shares[k]))
+                )
+                pool.append(seen[k][-1])
+        points, chance = Points.joined(pool), np.append(chance, rng.random(tries))
+        weight = np.exp(points.log_total - points.log_total.max())
+        stressed = stress(points.u.T, weight / weight.sum(), np.full(points.u.shape[1], 2))
+        bound = _envelope(weight, np.exp(stressed), _ABOVE * integrator.tolerance)
+        if len(kept := np.flatnonzero(chance * bound < weight)) >= wanted:
             break
-        needed = len(u) * wanted / max(len(kept), 1)
-        if needed > most and len(u) > most / 8:
+        needed = wanted / np.minimum(weight / bound, 1).mean()
+        tries = min(
+            max(int(1.1 * needed) - len(weight), wanted // 8), 2 * len(weight), _LARGEST_ROUND
+        )
+        if needed - len(weight) > _WASTEFUL * 2**refits * wanted and refits < _MOST_REFITS:
+            pairs = zip(integrator.samples, seen, sources, strict=True)
+            sources = [s.refitted(Points.joined(own)) if own else old for s, own, old in pairs]
+            pool, chance, tries, refits = [], np.zeros(0), 2 * wanted, refits + 1
+        elif needed > most and len(weight) > most / 4:
             raise AccuracyError(
                 f"Draws of {quoted(density.names)} cannot be made to the tolerance of "
                 f"{integrator.tolerance:g}: only 1 proposal in {needed / wanted:,.0f} is accepted. "
-                "Narrow their priors, fix some with pm.do, or use pm.sample."
+                "Pass a larger `tolerance`, narrow their priors, fix some with pm.do, or use "
+                "pm.sample."
             )
-        tries = min(int(1.1 * needed) - len(u) + 64, 2 * len(u), _LARGEST_ROUND)
         parallel.report(len(kept), wanted)
-    nodes = Nodes(u, state, log_weight, np.zeros(len(u), bool), voids=u[np.isinf(log_weight)])
-    walls.require_known(density, integrator.basins[0].modes, nodes, integrator.tolerance)
+    walls.require_known(density, integrator.basins[0].modes, points.nodes(), integrator.tolerance)
     kept = rng.permutation(kept)[:count]
-    return u[kept], state[kept]
+    return points.u[kept], points.state[kept, 0]

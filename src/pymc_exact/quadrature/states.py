@@ -18,6 +18,7 @@ MANY = 64
 """States, past which it pays to leave out those with no mass."""
 
 _DROPPED = 1e-5  # of the tolerance: the share of mass and of any variance, by Laplace's method
+_SCOUTS = 16  # one state in so many is climbed first
 _LEADERS = 6  # states that are searched in full
 _APART = 3.0  # sds between two peaks, past which neither stands for the other
 _ENUMERATED = 16  # states, past which a Sobol point takes only one
@@ -86,7 +87,12 @@ def with_mass(
         return None
 
     def from_mode(mode: Mode) -> Peaks:
-        return ascend(density, np.tile(mode.centre, (len(every), 1)), mode.root, every)
+        """A spread of states goes first. Each other starts from a neighbour's peak, if higher."""
+        starts, scouts = np.tile(mode.centre, (len(every), 1)), every[::_SCOUTS]
+        near = ascend(density, starts[scouts], mode.root, scouts)[every // _SCOUTS]
+        better = density.at(near.centre, every) > density.at(starts, every)
+        starts[better] = near.centre[better]
+        return ascend(density, starts, np.where(better[:, None, None], near.root, mode.root), every)
 
     peaks = from_mode(first[0])
     leaders = _leaders(peaks, _heavy(density, peaks, tolerance))

@@ -79,7 +79,9 @@ def _oversized(graph: FactorGraph, plan: Plan, coordinates: Array) -> Obstacle:
             f"{quoted(names)} can take more than {limits.MAX_DISCRETE_STATES:,} "
             "combinations of values, which is too many to enumerate."
         )
-        return Obstacle(names[0], cause, "Narrow the support, or use pm.sample.")
+        return Obstacle(
+            names[0], cause, "Narrow the support, sum labels out with pm.Mixture, or use pm.sample."
+        )
     continuous, counts = np.unique(axes.names[axes.states == 0].astype(str), return_counts=True)
     largest = np.argsort(-counts, kind="stable")[:_EXPLAINED]
     reasons = [

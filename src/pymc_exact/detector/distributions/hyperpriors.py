@@ -1,6 +1,6 @@
 """The hyperparameters, as functions of one vector of unconstrained coordinates."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -129,6 +129,22 @@ def is_restricted(tracer: Tracer, rv: Variable, transform: Any) -> bool:
     return not within.all()
 
 
+def bounds(tracer: Tracer, h: Hyperparameter) -> Array | None:
+    """The ends of a scalar's range, if they are known."""
+    if h.transform is None:
+        return np.array([-np.inf, np.inf])
+    if h.transform.name not in ("log", "logodds", "interval"):
+        return None
+    far = np.full(h.free.shape, 2 * _FAR)
+    ends = [gr.substituted(_by_transform(tracer, h)[:1], {_FREE: end})[0] for end in (-far, far)]
+    return None if symbolic(*ends) else np.sort(np.ravel(ends))
+
+
+def piece_of(name: str) -> str:
+    """The input that holds a value in the middle of a variable's piece."""
+    return f"the piece of {name}"
+
+
 class Coordinates:
     """One vector, which holds every continuous axis and then every discrete scalar."""
 
@@ -139,11 +155,13 @@ class Coordinates:
         spare: int,
         centred: Collection[str] = (),
         declared: Collection[str] = (),
+        pieces: Mapping[str, Array] = {},
     ) -> None:
         """`spare` more coordinates follow, for Gaussian unknowns that may join θ.
 
         A variable whose scale is unknown gets non-centred axes, unless it is named in `centred`.
         Those in `declared` are their own coordinates, and follow the other continuous ones.
+        Each scalar with `pieces`, whose ends are given, has a discrete coordinate as well.
         """
         variables = [
             Hyperparameter(h.rv, h.value, None, h.value) if h.name in declared else h
@@ -152,7 +170,9 @@ class Coordinates:
         ordered = sorted(variables, key=lambda h: (h.support is not None, h.name in declared))
         sizes = [h.value.size if h.support else h.axes for h in ordered]
         ends = np.cumsum([0, *sizes])
-        self.size = int(ends[-1])
+        self.size = int(ends[-1]) + len(pieces)
+        self.middles: dict[str, Expr] = {}
+        """The inputs that `piece_of` names."""
         self.places = {
             h.name: slice(a, b) for h, a, b in zip(ordered, ends, ends[1:], strict=False)
         }
@@ -173,6 +193,19 @@ class Coordinates:
                 self.natural[h.name] = gr.reshape(gr.to_integer(free), h.value.shape)
                 typical[h.name] = np.full((1, *h.value.shape), sum(h.support) // 2)
                 continue
+            if h.name in pieces:
+                at = self.size - len(pieces) + list(pieces).index(h.name)
+                states[at], logarithmic[place] = len(pieces[h.name]) - 1, True
+                piece = gr.to_integer(gr.gather([self.vector], np.full(h.value.shape, at)))
+                found = transforms.within_piece(
+                    gr.reshape(free, h.value.shape), piece, pieces[h.name]
+                )
+                self.natural[h.name], self.log_jacobians[h.name], self.middles[piece_of(h.name)] = (
+                    found
+                )
+                usual = _typical(tracer, h, typical).reshape(1, *h.free.shape)
+                typical[h.name] = _at_zero(_by_transform(tracer, h)[0], typical | {_FREE: usual})
+                continue
             own = _own_coordinates(tracer, h, held, h.name in (*centred, *declared))
             outputs, first = own or (_by_transform(tracer, h), None)
             if own and family(h.rv) in _LOCATION_SCALE and gr.deps(outputs[1]):
@@ -188,7 +221,9 @@ class Coordinates:
             self.standardised |= dict(zip([h.name], rest, strict=False))
         self.typical = typical
         """A value of each variable near the centre of its prior."""
-        names = np.repeat(np.array([h.name for h in ordered], object), sizes)
+        names = np.repeat(
+            np.array([*(h.name for h in ordered), *pieces], object), sizes + [1] * len(pieces)
+        )
         self.axes = Axes(names, start, logarithmic, states)
 
 

@@ -9,6 +9,7 @@ from scipy.special import erf, gammaln, log_ndtr
 
 import pymc_exact.detector.graph as gr
 from pymc_exact.detector.graph import Value
+from pymc_exact.detector.graph import elementwise as el
 from pymc_exact.utils.arrays import LOG_2PI, Array
 
 
@@ -64,3 +65,21 @@ def _laplace_size(score: Array) -> Array:
     """-log P(|Z| > |score|), in the form that keeps its digits."""
     size = np.abs(score)
     return np.where(size < 1, -np.log1p(-erf(size / np.sqrt(2))), -np.log(2) - log_ndtr(-size))
+
+
+def within_piece(free: Value, piece: Value, ends: Array) -> list[Value]:
+    """A value between two of some ends, its log Jacobian, and a value in the middle of the piece.
+
+    An unbounded piece is covered on the log scale.
+    """
+    widths, finite = np.diff(ends), ends[np.isfinite(ends)]
+    is_open, below = np.isinf(widths), np.isinf(ends[:-1])
+    widths = np.where(is_open, np.ptp(finite) / 4, widths)
+    starts, steps = np.where(below, ends[1:], ends[:-1]), np.where(below, -widths, widths)
+    start, step, log_width, middle, outer = (
+        gr.gather([table], piece)
+        for table in (starts, steps, np.log(widths), starts + steps / 2, is_open)
+    )
+    log_share = gr.multiply(el.softplus(gr.where(outer, np.array(-np.inf), free)), -1.0)
+    value = gr.add(start, gr.multiply(step, gr.exp(gr.add(free, log_share))))
+    return [value, gr.add(gr.add(log_width, free), gr.multiply(log_share, 2.0)), middle]

@@ -35,16 +35,20 @@ class _BlackBox(Primitive):
             except np.linalg.LinAlgError:
                 results.append(np.full(node.shape, np.nan))
             except IndexError as error:
-                raise InvalidModelError(
-                    f"An index that depends on an unknown leaves its array: {error}. Clip the "
-                    "index, even in a branch that is not taken, or narrow its prior."
-                ) from None
+                raise out_of_range(str(error)) from None
             if results[-1].shape != node.shape:
                 raise UnsupportedModelError(
                     f"The shape of the result of {self.name} depends on an unknown. "
                     "Keep shapes fixed, for instance with pm.math.switch."
                 )
         return np.stack(results)
+
+
+def out_of_range(how: str) -> InvalidModelError:
+    return InvalidModelError(
+        f"An index that depends on an unknown leaves its array: {how}. Clip the "
+        "index, even in a branch that is not taken, or narrow its prior."
+    )
 
 
 def opaque(

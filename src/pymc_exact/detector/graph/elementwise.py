@@ -210,7 +210,8 @@ def _clip(x: Array, low: Array, high: Array) -> Array:
 
 
 def _comparison(name: str, function: Callable[..., Array]) -> Function:
-    return Function(name, function, smoothness=JUMPS, compares=True, positive=True)
+    orders = function in (np.greater, np.greater_equal, np.less, np.less_equal)
+    return Function(name, function, smoothness=JUMPS, compares=True, positive=True, orders=orders)
 
 
 exp = Function("exp", np.exp, explodes=True, **_POSITIVE)

@@ -46,6 +46,8 @@ class Primitive:
     oscillates = False
     compares = False
     """Whether its result is true or false."""
+    orders = False
+    """Whether it tells which of its two operands is the greater."""
     positive = False
     """Whether its result is never negative."""
     keeps_positive = False

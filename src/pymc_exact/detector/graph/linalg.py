@@ -1,6 +1,8 @@
 """Primitives that work along axes: sums, matrix products, solves and other functions."""
 
+import itertools
 import math
+import string
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +19,7 @@ from pymc_exact.detector.graph.expr import (
     Pick,
     Primitive,
     Value,
+    rewritten,
     symbolic,
 )
 from pymc_exact.detector.graph.moves import Adjoints
@@ -24,6 +27,7 @@ from pymc_exact.gaussian import stacked
 from pymc_exact.utils.arrays import Array, distinct
 
 _SHORT = 32  # terms of a sum of functions of θ that may each be a coefficient
+_LARGE_PRODUCT = 1000  # elements, past which a matrix product beats forming them
 _FLOPS = 30  # that LAPACK does in a nanosecond
 
 
@@ -103,6 +107,39 @@ class _Sum(Primitive):
 
     def select(self, node: Expr, at: Array, pick: Pick) -> tuple[Value, Array]:
         return total(pick(node.args[0], self.reads(node, 0, at)), [1]), np.arange(len(at))
+
+
+class _Contraction(Primitive):
+    """A total of products, for evaluation alone. `info` has the subscripts for einsum."""
+
+    def value(self, node: Expr, *operands: Array) -> Array:
+        return np.einsum(node.info, *operands, optimize=True)
+
+    def work(self, node: Expr) -> float:
+        return 3 * (node.size + sum(arg.size for arg in node.args if symbolic(arg)))
+
+
+def contracted(values: Sequence[Value]) -> list[Value]:
+    """The same values, without the large products that are only formed to be summed."""
+
+    def fused(node: Expr, operands: list[Value]) -> Value | None:
+        if node.op is not SUM or (x := operands[0]).op is not elementwise.multiply:
+            return None
+        if x.size < _LARGE_PRODUCT or min(arg.size for arg in x.args) == 1:
+            return None
+        letters = string.ascii_lowercase[: x.ndim]
+        own = [
+            "N" * symbolic(a) + "".join(itertools.compress(letters, np.array(a.shape) > 1))
+            for a in x.args
+        ]
+        kept = [c for k, c in enumerate(letters) if k not in node.info and x.shape[k] > 1]
+        squeezed = [moves.reshape(a, [n for n in a.shape if n > 1]) for a in x.args]
+        squeezed = [a if symbolic(a) else a.astype(float) for a in squeezed]
+        shape = [n for n in node.shape if n > 1]
+        found = Expr(_Contraction(), squeezed, shape, f"{','.join(own)}->N{''.join(kept)}")
+        return None if all(map(symbolic, x.args)) else moves.reshape(found, node.shape)
+
+    return rewritten(values, fused)
 
 
 class _Cumsum(Batched):

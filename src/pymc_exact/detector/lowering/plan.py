@@ -17,7 +17,7 @@ from pymc_exact.blocks.plate import Plate
 from pymc_exact.detector.distributions.hyperpriors import Coordinates
 from pymc_exact.detector.distributions.sites import SitePrior
 from pymc_exact.detector.graph import Value, elements, smoothness
-from pymc_exact.detector.lowering import sites
+from pymc_exact.detector.lowering import pieces, sites
 from pymc_exact.detector.lowering.coefficients import Coefficients
 from pymc_exact.detector.lowering.collapse import collapsed
 from pymc_exact.detector.lowering.joint import Joint
@@ -59,8 +59,11 @@ class Plan:
             joint, graph.conjugates if choices.collapse else {}
         )
         self.variables = [h for h in graph.hyperparameters if h.name not in self.conjugates]
+        ends = (
+            {} if choices.sites else pieces.edges(graph.tracer, joint.table.sources, self.variables)
+        )
         self.coordinates = coordinates = Coordinates(
-            graph.tracer, self.variables, layout.size, choices.centred, choices.sites
+            graph.tracer, self.variables, layout.size, choices.centred, choices.sites, ends
         )
         self.partition: Partition | None = None
         self.joined = np.zeros(0, int)
@@ -69,7 +72,7 @@ class Plan:
         """The coordinates of each part that is past the limits."""
 
         x = gr.gather([coordinates.vector], coordinates.size + np.arange(layout.size))
-        inputs = coordinates.natural | {_X: x}
+        inputs = coordinates.natural | coordinates.middles | {_X: x}
         replaced = self.conjugates.keys() | coordinates.standardised.keys()
         priors = [term for k, terms in joint.priors.items() if k not in replaced for term in terms]
         for name, terms in (coordinates.log_jacobians | coordinates.standardised).items():
@@ -81,7 +84,13 @@ class Plan:
             for group in (continuous, [h for h in continuous if h.positive])
         ]
         self._natural = [h.value for h in self.variables]
-        self.functions = Tabulator(joint.table.copy(), inputs, varying, positive)
+        self.functions = Tabulator(
+            joint.table.copy(),
+            inputs,
+            varying,
+            positive,
+            {graph.unknowns[k].value: v for k, v in ends.items()},
+        )
 
         may_split = coordinates.size > GRID_AXES or not self._within_limits(
             np.arange(coordinates.size)

@@ -7,11 +7,14 @@ from functools import cached_property
 import numpy as np
 
 import pymc_exact.detector.graph as gr
-from pymc_exact.detector.graph import Expr, Program, Value, elements, smoothness
+from pymc_exact.detector.graph import Expr, Program, Value, elements, linalg, smoothness
 from pymc_exact.detector.graph import elementwise as el
+from pymc_exact.detector.lowering import pieces
 from pymc_exact.detector.lowering.coefficients import Coefficients, Run, filled
 from pymc_exact.quadrature.types import Terrain
 from pymc_exact.utils.arrays import EPS, Array, distinct
+
+_COSTLY = 2000  # nanoseconds a point, past which a program is worth rewriting
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +27,8 @@ class Tabulator:
     continuous: int
     positive: int
     """The bits of the variables that are continuous, and of those that are positive too."""
+    pieces: Mapping[Expr, Array]
+    """The scalars that are integrated piece by piece, and the ends of those."""
     priors: frozenset[Expr] = frozenset()
     """The sources that are no part of the likelihood."""
     _done: dict[Expr, Value] = field(default_factory=dict)
@@ -73,6 +78,7 @@ class Tabulator:
             if run.kind == "source":
                 declared.append(run.operands[0])
                 wanted.append(needed[at] - run.start)
+        declared = pieces.settled(declared, self.pieces)
         pairs = list(zip(self.in_coordinates(declared), wanted, strict=True))
         if coordinates is None:
             sources = [v if len(at) == v.size else gr.gather([v], at) for v, at in pairs]
@@ -90,7 +96,9 @@ class Tabulator:
 
             sources = elements.selected(pairs, source)
         places = None if np.array_equal(needed, numbers) else needed.searchsorted(numbers)
-        return CompiledTable(self, declared, Program(sources), runs, len(needed), places)
+        program = Program(sources)
+        program = Program(linalg.contracted(sources)) if program.work > _COSTLY else program
+        return CompiledTable(self, declared, program, runs, len(needed), places)
 
     def dependence(self, numbers: Array, most: int) -> Array:
         """The coordinates that each coefficient depends on, as `elements.dependence` lists them."""

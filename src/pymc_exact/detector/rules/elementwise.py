@@ -104,6 +104,7 @@ def _function(op: Any, dtype: np.dtype) -> gr.Function:
         lambda *a: np.asarray(function(*a)).astype(dtype, copy=False),
         smoothness=gr.JUMPS,
         compares=dtype.kind == "b",
+        orders=isinstance(op, ps.LT | ps.GT | ps.LE | ps.GE),
     )
 
 

@@ -1,5 +1,6 @@
 """Rules for shapes, indexing, reductions and products."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 
 import pymc_exact.detector.graph as gr
 from pymc_exact.detector.graph import Value, linalg, symbolic
+from pymc_exact.detector.graph.black_boxes import out_of_range
 from pymc_exact.detector.rules.registry import (
     black_box,
     cast,
@@ -106,10 +108,21 @@ def _key(node: Apply, indices: Sequence[Array]) -> tuple[Any, ...]:
     return tuple(subtensor.unflatten_index_variables(indices, node.op.idx_list))
 
 
+def _within(length: int, at: Array) -> Array:
+    if at.size and not -length <= at.min() <= at.max() < length:
+        raise out_of_range(f"its length is {length}")
+    return np.asarray(at, int) % length
+
+
 @rule(subtensor.Subtensor, subtensor.AdvancedSubtensor)
 def _subtensor(node: Apply, x: Value, *indices: Value) -> Value:
     dtypes = list(map(dtype_of, node.inputs[1:]))
     _fixed(node, *(at for at, dtype in zip(indices, dtypes, strict=True) if dtype.kind == "b"))
+    if x.ndim == len(indices) == 1 and symbolic(*indices) and list(node.op.idx_list) == [0]:
+        # Each element then reads only its own index.
+        wrap = functools.partial(_within, x.size)
+        within = gr.Function(f"an index below {x.size}", wrap, smoothness=gr.JUMPS)
+        return gr.gather([x], within(indices[0]))
     return gr.rearrange(lambda a, *at: a[_key(node, at)], [x], indices, dtypes)
 
 
