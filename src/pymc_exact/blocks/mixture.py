@@ -38,8 +38,10 @@ class Mixture(ABC):
         weight = self.weight[rows] if self.weight.ndim > 1 else self.weight
         return replace(self, weight=weight, parameters=tuple(p[rows] for p in self.parameters))
 
-    def reweighted(self, weight: Array) -> Self:
-        return replace(self, weight=weight)
+    def components(self, kept: Array) -> Self:
+        """The mixture of only some of the components."""
+        weight = self.weight[kept] / self.weight[kept].sum()
+        return replace(self, weight=weight, parameters=tuple(p[:, kept] for p in self.parameters))
 
     def bounded(self) -> Self:
         """The same mixture, where its spread only smooths the values of a function."""

@@ -178,7 +178,7 @@ def _integrate(fit: PartFit, holdouts: Holdouts, count: int) -> tuple[Array, Arr
         left_out, within, doubt = _reweighted(fit.nodes, *holdouts(todo, fit.nodes))
         return left_out, within, ~(doubt <= _TOLERANCE)
     settled = integrator.settled[0].level
-    family = integrator.levels(settled.family)
+    family = integrator.levels(settled.family, settled.refits)
     first = [level.size for level in family].index(settled.size) - (not settled.random)
     left_out, within = np.full((2, count), np.nan)
     for step, level in enumerate(family[first : first + 4]):

@@ -79,10 +79,20 @@ class OfBlock(_OverTheta):
 
     reader: Reader
     grows: bool
+    _known: tuple[object, list[Array]] = (None, [])
+    """The parameters at the first nodes of a series of rules, which later rules share."""
 
     def _parameters(self, nodes: Nodes) -> list[Array]:
         self._require_room(self.reader.size, len(nodes))
-        return self.reader(*self.fit.at(nodes))
+        series, known = self._known
+        if nodes.series is None or nodes.series is not series:
+            known = [np.zeros((self.reader.size, 0)) for _ in self.reader.parameters]
+        if (have := known[0].shape[1]) < len(nodes) or not have:
+            more = self.reader(*(values[have:] for values in self.fit.at(nodes)))
+            known = list(map(np.hstack, zip(known, more, strict=True))) if have else more
+            if nodes.series is not None:
+                self._known = nodes.series, known
+        return [values[:, : len(nodes)] for values in known]
 
     def _given(self, known: Divergent, nodes: Nodes) -> tuple[Array, Array]:
         """Where a scalar is known to have no sd, its mean is judged alone."""
@@ -195,9 +205,9 @@ class OfBlock(_OverTheta):
         """On closely packed nodes, enough of them that probabilities meet half the tolerance."""
         integrator, reader = self.fit.integrator, self.reader
         weighed = not integrator.settled[0].grids
-        cost = reader.work + 30 * reader.size + weighed * integrator.density.work
+        cost = reader.work + 30 * reader.size
         count = int(np.clip(1e9 * _DENSE_SECONDS / cost, *_DENSE))
-        count = max(count, integrator.points) if weighed else count
+        count = _DENSE[0] if weighed else count
         while count <= _MOST_DENSE:
             nodes = sampling.dense_nodes(integrator, count)
             found = mixture(reader.family, nodes.weight, self._parameters(nodes))
@@ -212,6 +222,9 @@ class OfBlock(_OverTheta):
     def mixtures(self, rows: Array, smooth: bool) -> Mixtures:
         reader, integrator = self.reader, self.fit.integrator
         weight, parameters = self._at_nodes
+        if integrator.is_random and reader.random and len(weight) > _DENSE[0]:
+            yield slice(None), self._dense[rows]  # a smooth mixture needs fewer nodes than an sd
+            return
         parameters = parameters if len(rows) == reader.size else [p[rows] for p in parameters]
         whole = mixture(reader.family, weight, parameters)
         lumpy = np.zeros(len(rows), bool)
@@ -253,13 +266,15 @@ class OfBlock(_OverTheta):
 
 
 def _scatter(found: Mixture, nodes: Nodes) -> float:
-    """Three standard errors of the probability below the median, between the replicates."""
+    """Three standard errors of the probability below the median, between the replicates.
+
+    They are pooled over the worst quarter of the scalars, since each has few degrees of freedom.
+    """
     median = found.quantile(np.array([0.5]))[0]
-    shares = [
-        found.reweighted(weight / weight.sum()).cdf(median)
-        for weight in nodes.replicates.T * nodes.weight
-    ]
-    return 3 * float(np.sqrt(np.var(shares, axis=0).mean() / (REPLICATES - 1)))
+    own = [nodes.replicate == k for k in range(REPLICATES)]
+    shares = [found.components(at).cdf(median) for at in own]
+    variances = np.sort(np.var(shares, axis=0))[3 * len(found) // 4 :]
+    return 3 * float(np.sqrt(variances.mean() / (REPLICATES - 1)))
 
 
 @dataclass(eq=False)

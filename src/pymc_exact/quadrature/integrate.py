@@ -5,7 +5,7 @@ import itertools
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cached_property
 
@@ -78,6 +78,8 @@ class Level:
     size: float
     """Gauss-Hermite nodes on an axis, a trapezoid's spacing, or the length of Sobol sequences."""
     depth: float = DEPTHS[0]
+    refits: int = 0
+    """Of a Sobol rule's proposal."""
 
     @property
     def random(self) -> bool:
@@ -137,7 +139,7 @@ class Integrator:
             if np.abs(distance).max() > _RUNAWAY:
                 raise improper(density, distance)
 
-    def levels(self, family: Rule) -> list[Level]:
+    def levels(self, family: Rule, refits: int = 0) -> list[Level]:
         """The rules of one family, from coarse to fine."""
         size, sizes = self.density.dimension, list[float]([0])
         if family is Rule.HERMITE:
@@ -150,7 +152,10 @@ class Integrator:
             ]
         elif family is not Rule.ENUMERATION:
             sizes = [_COARSEST[size - 1] * _FINER**k for k in range(24)]
-        return [Level(family, one) for one in sizes]
+        return [
+            Level(family, size, refits=max(refits, sum(size > at for at in REFITS)))
+            for size in sizes
+        ]
 
     def _families(self, smoothness: int) -> Iterator[tuple[Rule, bool]]:
         """The families to try in turn, and whether to give up soon on each."""
@@ -230,7 +235,7 @@ class Integrator:
             u = np.zeros((1, 0))
             return Stage(level, Nodes.of_points(u, density.by_state(u), 350.0), [])
         if level.random:
-            rules = [sample.rule(int(level.size)) for sample in self.samples]
+            rules = [sample.rule(int(level.size), level.refits) for sample in self.samples]
             return Stage(level, Nodes.joined(rules), [])
         if level.family is Rule.HERMITE:
             made.append(Hermite(self.basins[0], int(level.size)))
@@ -260,17 +265,17 @@ class Integrator:
         smoothness: int = 2,
         diverging: Divergent = ALL_EXIST,
         depth: float = 0.0,
-        first: Rule | None = None,
+        first: Level | None = None,
     ) -> tuple[Stage, Moments]:
         """Means and sds to the tolerance. Those that do not exist are inf or NaN.
 
         `smoothness` is 1 if the quantities may have kinks in θ, and 0 if they may jump.
         `diverging` has the moments that are already known not to exist, and `depth` is how many
-        nats below the mode the others have weight. `first` is the family to start with.
+        nats below the mode the others have weight. `first` is the level to start like.
         """
         smoothness = min(smoothness, 1 + self.density.smooth)
         diverging = diverging | (of_powers(self.tails.heavy, quantities) if self.tails else False)
-        first = first or self.settled[0].level.family
+        first = first or self.settled[0].level
         best, depth = np.inf, next((deep for deep in DEPTHS if deep >= depth), 0.0)
         for stage, moments in (
             self._estimates(smoothness, quantities, diverging, first, depth) if depth else ()
@@ -299,29 +304,29 @@ class Integrator:
         smoothness: int,
         quantities: Quantities,
         diverging: Divergent,
-        first: Rule,
+        first: Level,
         depth: float,
     ) -> Iterator[tuple[Stage, Moments]]:
         """Those of each family in turn, unless a tail proves too deep for any."""
         families = list(self._families(smoothness))
-        if first is Rule.RIDGE and smoothness:
-            families.insert(0, (first, False))
+        if first.family is Rule.RIDGE and smoothness:
+            families.insert(0, (Rule.RIDGE, False))
         with suppress(_TooDeepError):
             for family, impatient in dict.fromkeys(families):
                 if family is Rule.SOBOL and depth == DEPTHS[0]:
-                    yield from self._sobol(smoothness, quantities, diverging)
+                    yield from self._sobol(smoothness, quantities, diverging, first.refits)
                 elif depth == DEPTHS[0] or family.grows:
                     yield from self._refine(
                         family, impatient, smoothness, quantities, diverging, depth
                     )
 
     def _sobol(
-        self, smoothness: int, quantities: Quantities, diverging: Divergent
+        self, smoothness: int, quantities: Quantities, diverging: Divergent, refits: int
     ) -> Iterator[tuple[Stage, Moments]]:
         """Estimates on ever longer sequences, for as long as the tolerance is within reach."""
         longest, patience = self._length(_SECONDS, 1 / 2), self._length(_PATIENCE, 1 / 16)
         projections, least = list[float](), 0.0
-        for level in self.levels(Rule.SOBOL):
+        for level in self.levels(Rule.SOBOL, refits):
             if level.size < least:
                 continue
             began = time.monotonic()  # for the progress bar alone
@@ -382,7 +387,7 @@ class Integrator:
     ) -> tuple[Stage, Moments, Divergent] | None:
         """The level, reaching as far into the tails as these quantities need."""
         for deeper in DEPTHS[DEPTHS.index(depth) :] if level.grows else DEPTHS[:1]:
-            if (stage := self.stage(Level(level.family, level.size, deeper))) is None:
+            if (stage := self.stage(replace(level, depth=deeper))) is None:
                 return None
             moments = Moments(stage.rule, *quantities(stage.rule))
             above, below, square = np.broadcast_to(diverging, (3, len(moments.mean)))
@@ -408,7 +413,9 @@ class Integrator:
     @cached_property
     def settled(self) -> tuple[Stage, Moments]:
         """The first stage that is accurate for the hyperparameters and the evidence."""
-        stage, moments = self.expect(self._natural, "the hyperparameters", first=Rule.HERMITE)
+        stage, moments = self.expect(
+            self._natural, "the hyperparameters", first=Level(Rule.HERMITE, 0)
+        )
         require_known(
             self.density, [basin.mode for basin in self.basins], stage.rule, self.tolerance
         )

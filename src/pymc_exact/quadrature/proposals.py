@@ -10,9 +10,11 @@ from pymc_exact.quadrature.profiles import Basin
 from pymc_exact.utils.arrays import LOG_2PI, Array, log_sum
 
 _FREEDOM = 12  # degrees of freedom: tails that bound the weights, and waste few points
+_HEAVIEST = 0.3  # over √points: the most weight that one keeps, so that no fluke bends the fit
 _FITTED = 24_000  # points, about, to which a proposal is fitted
-_TAIL = 1.0  # how fast a curve steepens beyond its knots: well above the 0.2 of an exponential
-_NECK = 0.4
+_TAIL = 1.5  # how fast a curve steepens beyond its knots: well above the 0.2 of an exponential
+_TRUSTED = 3.5  # sds within which one axis sets another's spread
+_SHRINKAGE = 2.0  # removes a coefficient that is under about three standard errors
 _Z = np.linspace(-9, 9, 361)
 _KNOTS = np.linspace(-3.5, 3.5, 15)
 
@@ -27,14 +29,18 @@ def _curve(z: Array, s: Array, size: int) -> Array:
     return smooth(inside) + np.where(beyond < 0, *ends) * beyond * (1 + _TAIL * np.abs(beyond))
 
 
-def _spread(z: Array, slopes: Array) -> Array:
-    """The log of a funnel's width. A neck is not followed far, since too narrow costs more."""
-    logs = z.clip(-3.5, 3.5) @ slopes
-    return np.where(logs > 0, logs, np.tanh(logs / _NECK) * _NECK)
-
-
 def _features(v: Array, rate: float) -> Array:
     return np.stack([v, np.expm1(rate * v.clip(-4, 3)) / rate - v])
+
+
+def _sparse_regression(cross: Array, pull: Array, effective: float) -> Array:
+    """Coefficients for a response of unit variance, by adaptive ridge: noise is shrunk away."""
+    penalty = np.full(len(pull), 1e-9)
+    for _ in range(4):
+        fitted = np.linalg.solve(cross + np.diag(penalty), pull)
+        noise = max(1 - 2 * fitted @ pull + fitted @ cross @ fitted, 1e-12) / effective
+        penalty[1:] = 1e-9 + _SHRINKAGE * noise / (fitted[1:] ** 2 + noise / 100)
+    return fitted
 
 
 @dataclass(frozen=True)
@@ -58,7 +64,7 @@ class TransportMap:
         cell, axes = position.clip(0, len(_Z) - 2).astype(int), np.arange(z.shape[1])
         low = self.curves[axes, cell]
         rise = self.curves[axes, cell + 1] - low
-        spread = _spread(z, self.funnel.T)
+        spread = z.clip(-_TRUSTED, _TRUSTED) @ self.funnel.T
         v = (low + rise * (position - cell)) * np.exp(spread)
         features = np.zeros((2 * len(axes), len(z)))
         for k, (middle, slopes, rate) in enumerate(zip(*self.trend or (), strict=True)):
@@ -99,22 +105,20 @@ class TransportMap:
         v, rates = (gaps / sds).T[sequence], rates[sequence]
         features = np.concatenate([np.ones((1, len(u))), *map(_features, v, rates, strict=True)])
         cross, trend = (features * weight) @ features.T, np.zeros((size, 2 * size))
-        # A little shrinkage, since few points may carry the weight.
-        cross += np.diag(
-            cross.diagonal() * (np.arange(len(cross)) % 2 == 0) * 0.5 / effective + 1e-12
-        )
         edge = min(3.6, float(-ndtri(8 / max(effective, 50))))
         knots = np.linspace(-edge, edge, 2 * round(1.3 * edge) + 1)
         middles = np.zeros(size)
         z, funnel, curves = np.zeros(u.shape), np.zeros((size, size)), []
         for axis, used in enumerate(range(1, 2 * size, 2)):
-            fitted = np.linalg.solve(cross[:used, :used], features[:used] @ (weight * v[axis]))
+            fitted = _sparse_regression(
+                cross[:used, :used], features[:used] @ (weight * v[axis]), effective
+            )
             trend[axis, : used - 1] = fitted[1:]
             residual, middles[axis] = v[axis] - fitted @ features[:used], fitted[0]
             size_of = np.log(np.abs(residual) + 1e-9)
             slopes = (weight * (size_of - weight @ size_of)) @ z[:, :axis]
             funnel[axis, :axis] = np.where(np.abs(slopes) > 3 / np.sqrt(effective), slopes, 0)
-            residual = residual * np.exp(-_spread(z, funnel[axis]))
+            residual = residual * np.exp(-z.clip(-_TRUSTED, _TRUSTED) @ funnel[axis])
             order = residual.argsort()
             levels = weight[order].cumsum() - weight[order] / 2
             curves.append(_curve(knots, np.interp(ndtr(knots), levels, residual[order]), size))
@@ -197,6 +201,7 @@ class Proposal:
     @classmethod
     def fit(cls, u: Array, weight: Array, logarithmic: Array, mixture: bool) -> Proposal:
         """To weighted points, of which the light ones are thinned out without bias."""
+        weight = np.minimum(weight, _HEAVIEST / np.sqrt(len(u)))
         rng, chance = np.random.default_rng(0), np.minimum(1, weight * _FITTED)
         kept = rng.random(len(u)) < chance
         weight = weight[kept] / chance[kept] / (weight[kept] / chance[kept]).sum()

@@ -6,7 +6,7 @@ The proposal is fitted to a few trials, and is fitted again to its own points as
 import functools
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 
 import numpy as np
 from scipy.stats import qmc
@@ -24,6 +24,8 @@ _CACHED = 2048  # points of each sequence that are kept, since scrambling takes 
 _PILOT = 64  # points of each sequence by which a proposal is first judged
 _CHUNK = 2**13  # points of each sequence that are weighed at once
 _GOOD_ENOUGH = 0.7  # the efficiency above which adapting would cost more than it saves
+_FAIR = 0.45  # the same, where points are costly
+_REFIT_SECONDS = 1.0
 _POOR = 0.3  # and below which a transport alone will not do, even for draws
 _ROUNDS = 8  # the most trials for a transport, and then for a mixture
 _TRIAL_SECONDS = 0.1
@@ -148,9 +150,12 @@ class SobolSample:
             self.first = self._adapted()
         self._refitted = {0: self.first}
 
-    def rule(self, length: int) -> Nodes:
-        points = self._sequences(sum(length > at for at in REFITS)).points(length)
-        return points.nodes(np.arange(len(points.u)) // self.density.repeats % REPLICATES)
+    def rule(self, length: int, refits: int) -> Nodes:
+        """The first `length` values of θ in every sequence, after some refits."""
+        sequences = self._sequences(refits)
+        points = sequences.points(length)
+        nodes = points.nodes(np.arange(len(points.u)) // self.density.repeats % REPLICATES)
+        return replace(nodes, series=sequences)
 
     def _efficiency(self, log_weight: Array) -> float:
         """That of the proposal for θ, leaving aside the inner sampler's."""
@@ -166,9 +171,9 @@ class SobolSample:
         weight = _tempered(needs, max(12 * self.density.dimension, mixture * len(needs) / 60))
         return Sequences(self.basin, Proposal.fit(u, weight, self.density.logarithmic, mixture))
 
-    def refitted(self, points: Points) -> Sequences:
-        """A proposal with a mixture's heavy tails, fitted to some points."""
-        return self._fitted(*self._needs(points), mixture=True)
+    def refitted(self, points: Points, mixture: bool) -> Sequences:
+        """With a proposal that is fitted to some points."""
+        return self._fitted(*self._needs(points), mixture)
 
     def _adapted(self) -> Sequences:
         """Refit the transport to its weighted points; if it still wastes most, add a mixture."""
@@ -179,12 +184,15 @@ class SobolSample:
             trials.append(self._needs(current.at_random(rng, count)))
             score, before = self._efficiency(trials[-1][1]), tried[-1][0] if tried else 0
             tried.append((score, current))
-            if attempt and score > _POOR and (score < _PLATEAU * before or score > _GOOD_ENOUGH):
-                break
-            # Earlier trials are as good as this one once the efficiency has stopped doubling.
-            pooled = trials[-3:] if score < 2 * before else trials[-1:]
+            pooled = [t for t, (old, _) in zip(trials, tried, strict=True) if 4 * old >= score][-5:]
             u, needs = map(np.concatenate, zip(*pooled, strict=True))
-            current = self._fitted(u, needs, mixture=attempt >= _ROUNDS // 2)
+            level = (
+                attempt and score > _POOR and (score < _PLATEAU * before or score > _GOOD_ENOUGH)
+            )
+            mixture = bool(current.proposal.mixture) if level else attempt >= _ROUNDS // 2
+            current = self._fitted(u, needs, mixture)
+            if level:
+                return current
         return max(tried[-3:], key=lambda pair: pair[0])[1]
 
     def _sequences(self, refits: int) -> Sequences:
@@ -194,13 +202,16 @@ class SobolSample:
             repeats = self.density.repeats
             u, needs = u[::repeats], log_sum(needs.reshape(-1, repeats), 1)
             best, score = earlier, self._efficiency(needs)
-            for mixture in (False, True) if score < _GOOD_ENOUGH else ():
+            # A trial must cost little beside the next rule, unless there is much to gain.
+            cheap = self.density.sampled(_REFIT_SECONDS, 0, len(u)) == len(u)
+            enough = _GOOD_ENOUGH if cheap else _FAIR
+            for mixture in (False, True) if score < enough else ():
                 other = self._fitted(u, needs, mixture)
                 found = self._needs(other.points(min(length, REFITS[1])))[1]
                 found = self._efficiency(log_sum(found.reshape(-1, repeats), 1))
                 if found > _PLATEAU**mixture * score:  # a mixture breaks up the Sobol pattern
                     best, score = other, found
-                if score > _GOOD_ENOUGH:
+                if score > enough:
                     break
             self._refitted[refits] = best
         return self._refitted[refits]

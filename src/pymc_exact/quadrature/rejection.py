@@ -15,9 +15,9 @@ from pymc_exact.utils import parallel
 from pymc_exact.utils.arrays import Array, log_sum
 
 _FEWEST_DRAWS = 2000  # that are made, so that the envelope rests on enough points
-_ABOVE = 1 / 3  # of the tolerance: the mass, with its tails stressed, left above the envelope
+_ABOVE = 1 / 2  # of the tolerance: the mass, with its tails stressed, left above the envelope
 _MOST_SECONDS = 30.0  # for every 4,000 draws
-_WASTEFUL = 6  # proposals still needed for each draw, past which it pays to refit and start again
+_WASTEFUL = 10  # proposals still needed for each draw, past which it pays to refit and start again
 _MOST_REFITS = 3
 _LARGEST_ROUND = 2**17
 
@@ -55,13 +55,20 @@ def by_rejection(
         bound = _envelope(weight, np.exp(stressed), _ABOVE * integrator.tolerance)
         if len(kept := np.flatnonzero(chance * bound < weight)) >= wanted:
             break
-        needed = wanted / np.minimum(weight / bound, 1).mean()
+        # The heaviest point may be a fluke, whose share of the mass falls as the pool grows.
+        rest = np.where(weight < 1, weight, 0)
+        hoped = _envelope(rest, np.exp(stressed), _ABOVE * integrator.tolerance)
+        diluted = np.exp(stressed[weight.argmax()]) / (_ABOVE * integrator.tolerance)
+        needed = max(wanted * hoped, min(wanted * bound, diluted)) / max(rest.mean(), 1e-300)
         tries = min(
             max(int(1.1 * needed) - len(weight), wanted // 8), 2 * len(weight), _LARGEST_ROUND
         )
         if needed - len(weight) > _WASTEFUL * 2**refits * wanted and refits < _MOST_REFITS:
             pairs = zip(integrator.samples, seen, sources, strict=True)
-            sources = [s.refitted(Points.joined(own)) if own else old for s, own, old in pairs]
+            sources = [
+                s.refitted(Points.joined(own), bool(refits)) if own else old
+                for s, own, old in pairs
+            ]
             pool, chance, tries, refits = [], np.zeros(0), 2 * wanted, refits + 1
         elif needed > most and len(weight) > most / 4:
             raise AccuracyError(

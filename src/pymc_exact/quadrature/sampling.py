@@ -56,7 +56,9 @@ def dense_nodes(integrator: Integrator, count: int) -> Nodes:
         return stage.rule
     if not stage.grids:
         length = 2 ** max(6, (count // (REPLICATES * integrator.density.repeats) - 1).bit_length())
-        return Nodes.joined([sample.rule(length) for sample in integrator.samples])
+        return Nodes.joined(
+            [sample.rule(length, stage.level.refits) for sample in integrator.samples]
+        )
     uniforms = qmc.Sobol(size + 2, rng=0).random_base2((count - 1).bit_length())
     u, state = _placed(integrator, uniforms[:, -1], uniforms[:, :-1])
     return Nodes.equal(u, state)

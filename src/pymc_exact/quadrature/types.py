@@ -148,6 +148,8 @@ class Nodes:
     """For a randomised rule, which independent copy each node belongs to."""
     voids: Array | None = None
     """The points at which the rule found no density."""
+    series: object = None
+    """Of two rules in one series, the shorter has the first nodes of the longer."""
 
     @classmethod
     def of_points(
@@ -185,7 +187,7 @@ class Nodes:
     def joined(cls, rules: Sequence[Nodes]) -> Nodes:
         if len(rules) == 1:
             return rules[0]
-        columns = [[getattr(rule, field.name) for rule in rules] for field in fields(cls)]
+        columns = [[getattr(rule, field.name) for rule in rules] for field in fields(cls)[:-1]]
         return cls(*(None if c[0] is None else np.concatenate(c) for c in columns))  # type: ignore[arg-type]
 
     def __len__(self) -> int:
