@@ -266,3 +266,34 @@ def test_what_ties_the_groups_is_refused_with_fitting_advice():
         s = pm.HalfNormal("s", shape=80)
         pm.Normal("y", 0, s / s.mean(), observed=noise(3, 80))
         pe.solve()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_centred_effects_whose_scale_may_vanish_match_the_non_centred(seed):
+    rng = np.random.default_rng(seed)
+    trials = rng.integers(5, 40, 40)
+    successes, found = rng.binomial(trials, rng.beta(3, 9, 40)), []
+    for centred in (True, False):
+        with pm.Model():
+            mu, tau = pm.Normal("mu", 0, 2), pm.HalfNormal("tau", 1)
+            logit = (
+                pm.Normal("e", mu, tau, shape=40)
+                if centred
+                else mu + tau * pm.Normal("z", shape=40)
+            )
+            pm.Binomial("y", trials, logit_p=logit, observed=successes)
+            found.append(pe.solve().summary(["mu", "tau"]))
+    assert (abs(found[0] - found[1]).div(found[1]["sd"], axis=0)[["mean", "sd"]] < 0.01).all(
+        axis=None
+    )
+
+
+def test_labels_that_index_their_means_are_summed_out_one_by_one():
+    y = np.random.default_rng(0).normal(np.repeat([-2, 2], 20))
+    with pm.Model():
+        label = pm.Bernoulli("label", pm.Uniform("share"), shape=40)
+        pm.Normal("y", pm.math.constant([-2.0, 2.0])[label], 1, observed=y)
+        found = pe.solve().mean()["share"]
+    share = np.linspace(0, 1, 2001)[:, None]
+    weight = ((1 - share) * np.exp(-2 * y) + share * np.exp(2 * y)).prod(axis=1)
+    assert abs(found - weight @ share[:, 0] / weight.sum()) < 5e-4

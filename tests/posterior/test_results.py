@@ -164,3 +164,22 @@ def test_a_prior_that_reads_the_response_is_not_taken_as_changed():
         pm.sample_posterior_predictive(draws, progressbar=False, extend_inferencedata=True)
     assert_allclose(draws["constant_data"]["response"], y)
     assert_allclose(draws["posterior_predictive"]["y"].std(), 1, atol=0.05)
+
+
+def test_the_density_of_a_label_switching_mean_is_not_smeared_across_the_gap():
+    y = np.random.default_rng(0).normal(np.repeat([-2, 2], [30, 20]), 0.5)
+    with pm.Model():
+        mu = pm.Normal("mu", 0, 5, shape=2)
+        pm.NormalMixture("y", pm.Dirichlet("w", np.ones(2)), mu, pm.HalfNormal("sd"), observed=y)
+        posterior = pe.solve()
+    centre = y[:30].mean()
+    slope = np.diff(posterior.cdf("mu", [centre - 0.03, centre + 0.03]), axis=0)[0] / 0.06
+    assert_allclose(posterior.pdf("mu", centre), slope, rtol=0.12)
+
+
+def test_quantiles_under_separation_are_symmetric():
+    x = np.linspace(-2, 2, 20)
+    with pm.Model():
+        pm.Bernoulli("y", logit_p=pm.Normal("a", 0, 2) + pm.Cauchy("b", 0, 2.5) * x, observed=x > 0)
+        below = pe.solve().cdf("a", [-2.4, 0, 2.4])
+    assert_allclose([below[0] + below[2], 2 * below[1]], 1, atol=1e-3)

@@ -48,11 +48,11 @@ NEGATIVE_BINOMIAL = Family(
     lambda n, p: (n * (1 - p) / p, n * (1 - p) / p**2), stats.nbinom, discrete=True
 )
 
-_UNINFORMED = 1e-8  # 1 - leverage, below which too few digits are left
+UNINFORMED = 1e-8  # 1 - leverage, below which too few digits are left
 
 
 def _left_out(white: Array, leverage: Array, base: Array, gain: Array) -> tuple[Array, Array]:
-    slack = np.where(1 - leverage > _UNINFORMED, 1 - leverage, np.nan)
+    slack = np.where(1 - leverage > UNINFORMED, 1 - leverage, np.nan)
     without = base + (np.log(slack) - white**2 / slack) / 2
     return without, base + gain - (np.log1p(leverage) + white**2 / (1 + leverage)) / 2
 

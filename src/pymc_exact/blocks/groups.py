@@ -7,14 +7,13 @@ without its own data is that of r under I - H, times det(I - H).
 import numpy as np
 import scipy.sparse
 
+from pymc_exact.blocks.families import UNINFORMED
 from pymc_exact.blocks.readout import Reader
 from pymc_exact.gaussian import stacked
 from pymc_exact.gaussian.factor import Conditional
 from pymc_exact.limits import require_room
 from pymc_exact.utils import parallel
 from pymc_exact.utils.arrays import Array, distinct_pairs, ranks_within, summing
-
-_UNINFORMED = 1e-8  # 1 - leverage, below which too few digits are left
 
 
 class GroupReader:
@@ -92,7 +91,7 @@ class GroupReader:
                 for k, sign in enumerate((-1, 1)):
                     lower = stacked.cholesky(np.eye(leverage.shape[-1]) + sign * leverage)
                     pivots = lower.diagonal(0, -2, -1)
-                    pivots = np.where(pivots**2 > _UNINFORMED, pivots, np.nan)
+                    pivots = np.where(pivots**2 > UNINFORMED, pivots, np.nan)
                     squares = np.square(stacked.solve_lower(lower, both[..., -1:])).sum(
                         axis=(-2, -1)
                     )

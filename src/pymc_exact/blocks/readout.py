@@ -27,8 +27,10 @@ class Readout:
 
     def take(self, rows: Array) -> Readout:
         """Some of the scalars."""
-        if len(rows) == self.size:
-            return self
+        return self if len(rows) == self.size else self.reordered(rows)
+
+    def reordered(self, rows: Array) -> Readout:
+        """The scalars at these positions."""
         parameters = tuple(
             None if numbers is None else numbers[rows] for numbers in self.parameters
         )

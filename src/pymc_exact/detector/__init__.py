@@ -10,15 +10,24 @@ from pymc_exact.detector.analysis.diagnosis import (
     require_finite_data,
 )
 from pymc_exact.detector.compiled import CompiledModel, take_snapshot
+from pymc_exact.detector.distributions.responses import Sampler
 from pymc_exact.detector.frontends import as_reported, pymc_model
 from pymc_exact.detector.lowering.plan import Choices, Plan
-from pymc_exact.detector.lowering.readouts import Located, Quantity, is_heavy_ratio, locate, some_of
+from pymc_exact.detector.lowering.readouts import (
+    Located,
+    Quantity,
+    fixed_rows,
+    is_heavy_ratio,
+    locate,
+    some_of,
+)
 from pymc_exact.detector.queries.batches import Compressed, Compressor, merge, updated
-from pymc_exact.detector.queries.evaluation import Evaluator, Sampler
+from pymc_exact.detector.queries.continuation import predicted
+from pymc_exact.detector.queries.evaluation import Evaluator
 from pymc_exact.detector.queries.fingerprints import MismatchError, Record, record, restored
 from pymc_exact.detector.queries.holdouts import Observations, summed
 from pymc_exact.detector.queries.linear_rule import linear_rule
-from pymc_exact.detector.queries.prediction import Prediction
+from pymc_exact.detector.queries.origins import Origins
 from pymc_exact.detector.snapshot import Dimensions, Snapshot
 from pymc_exact.detector.structure import Structure
 
@@ -32,20 +41,22 @@ __all__ = [
     "Located",
     "MismatchError",
     "Observations",
+    "Origins",
     "Plan",
-    "Prediction",
     "Quantity",
     "Record",
     "Sampler",
     "Snapshot",
     "Structure",
     "as_reported",
+    "fixed_rows",
     "is_heavy_ratio",
     "linear_rule",
     "locate",
     "lost_digits",
     "merge",
     "nowhere_finite",
+    "predicted",
     "pymc_model",
     "record",
     "require_digits",

@@ -1,7 +1,8 @@
 """A model, read once: its structure, a plan for solving it, and its named quantities."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -10,8 +11,10 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
 import pymc_exact.detector.graph as gr
-from pymc_exact.detector.analysis import roles
+from pymc_exact.detector.analysis import roles, unobserved
+from pymc_exact.detector.distributions import likelihood
 from pymc_exact.detector.distributions.base import pymc_logp
+from pymc_exact.detector.distributions.responses import Responses, Sampler
 from pymc_exact.detector.factor_graph import FactorGraph, blaming
 from pymc_exact.detector.frontends import snapshot_of
 from pymc_exact.detector.graph import Value
@@ -21,8 +24,8 @@ from pymc_exact.detector.lowering.readouts import Quantity
 from pymc_exact.detector.lowering.rows import Layout
 from pymc_exact.detector.snapshot import Snapshot
 from pymc_exact.detector.structure import Structure
-from pymc_exact.detector.trace import STRAY, is_random
-from pymc_exact.errors import InvalidModelError, UnsupportedModelError, quoted
+from pymc_exact.detector.trace import STRAY, Tracer, is_random
+from pymc_exact.errors import InvalidModelError, SolveError, UnsupportedModelError, quoted
 from pymc_exact.gaussian.terms import GaussianFactor
 from pymc_exact.quadrature.integrate import GRID_AXES
 from pymc_exact.utils.arrays import Array
@@ -57,7 +60,42 @@ class CompiledModel:
 
     @classmethod
     def of(cls, snapshot: Snapshot) -> CompiledModel:
-        return cls(FactorGraph(snapshot))
+        graph = FactorGraph(snapshot)
+        if names := unobserved.best_generated(graph):
+            other = cls(FactorGraph(snapshot.generating(names)))
+            with suppress(SolveError):  # we may be unable to draw them
+                if not other.graph.read() and other._forward:
+                    return other
+        return cls(graph)
+
+    @cached_property
+    def core(self) -> CompiledModel | None:
+        """The model without the Gaussian unknowns that no observation depends on, if it has any."""
+        graph = self.graph
+        idle = [] if self._carried else unobserved.unobserved(graph)
+        bits = sum(graph.unknowns[rv.name].bit for rv in idle)
+        if not bits or bits & ~graph.proof.gaussian:
+            return None
+        proof = copy.copy(graph.proof)
+        proof.gaussian &= ~bits
+        kept = [density for density in graph.densities if density.name not in graph.names(bits)]
+        return CompiledModel(graph.with_densities(kept, proof))
+
+    @cached_property
+    def _forward(self) -> tuple[Tracer, Responses, dict[str, likelihood.Response]]:
+        """A reading in which the generated variables are inputs, and how to draw them."""
+        tracer, responses, found = copy.copy(self.graph.tracer), Responses(), {}
+        tracer.known = dict(tracer.known)
+        for rv in self.snapshot.generated:
+            with blaming(rv.name):
+                found[rv.name], shape = likelihood.response(tracer, rv), tracer.shape_of(rv)
+            responses.add_plain(rv.name, found[rv.name], shape)
+            tracer.known[rv] = gr.variable(rv.name, shape, 0)
+        return tracer, responses, found
+
+    def samplers(self, values: Iterable[Value]) -> dict[str, Sampler]:
+        """How to draw the generated variables that some values need."""
+        return self._forward[1].samplers(values) if self.snapshot.generated else {}
 
     @cached_property
     def joint(self) -> Joint:
@@ -129,7 +167,9 @@ class CompiledModel:
         """What a fit reports under a name."""
         if self.needs_rows(name):
             self.require_rows(f"'{name}'")
-        value = self.graph.trace(self.snapshot.stored[name])
+        with blaming(name):
+            tracer = self._forward[0] if self.snapshot.generated else self.graph.tracer
+            value = tracer(self.snapshot.stored[name])
         if gr.deps(value) & STRAY:
             raise UnsupportedModelError(
                 f"'{name}' depends on a random variable that is not part of the model. "
@@ -138,6 +178,8 @@ class CompiledModel:
         return value
 
     def quantity(self, name: str) -> Quantity:
+        if self.snapshot.generated and (response := self._forward[2].get(name)):
+            return Quantity(name, self.value(name), response.family, response.summary)
         return Quantity.of(name, self.value(name))
 
     @property
@@ -171,7 +213,7 @@ class CompiledModel:
     def deriving(self, expressions: Mapping[str, Any]) -> CompiledModel:
         """The same model and plan, with some more Deterministics."""
         snapshot, found = self.snapshot, {}
-        own = {*self.graph.tracer.given, *snapshot.data.values()}
+        own = {*self.graph.tracer.given, *snapshot.generated, *snapshot.data.values()}
         names = {var.name for var in (*own, *snapshot.potentials)} | {
             *snapshot.stored,
             *snapshot.lengths,
@@ -196,6 +238,7 @@ class CompiledModel:
                     )
             found[name] = expression
         other = copy.copy(self)
+        vars(other).pop("_forward", None)
         other.snapshot = snapshot.deriving(found)
         other.graph = self.graph.with_snapshot(other.snapshot)
         return other

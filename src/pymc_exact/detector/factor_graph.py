@@ -286,6 +286,12 @@ class FactorGraph:
         proof.require_all([demand for density in self.densities for demand in density.demands()])
         return proof
 
+    @cached_property
+    def predictors(self) -> set[Variable]:
+        """All that any distribution or Potential is computed from, back to named variables."""
+        variables = (*self.tracer.given, *self.snapshot.potentials)
+        return set(ancestors([v for var in variables for v in var.owner.inputs], self.tracer.given))
+
     def why_held(self, name: str) -> str:
         cause = self.proof.causes[self.unknowns[name].bit]
         if not cause.place:

@@ -2,7 +2,7 @@
 
 import copy
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,6 +67,8 @@ class Snapshot:
         self.observed: list[Variable] = list(model.observed_RVs)
         self.potentials: list[Variable] = list(model.potentials)
         self.deterministics: list[Variable] = list(model.deterministics)
+        self.generated: list[Variable] = []
+        """Unknowns that are left out of `free`, to be drawn once the rest is solved."""
         self.values = dict(model.rvs_to_values)
         self.transforms = dict(model.rvs_to_transforms)
         self.data = {var.name: var for var in model.data_vars}
@@ -95,6 +97,13 @@ class Snapshot:
     @property
     def dimensions(self) -> Dimensions:
         return Dimensions(self.dims | self.reported_dims, self.coords, self.attributes)
+
+    def generating(self, names: Collection[str]) -> Snapshot:
+        """With some free variables moved to `generated`."""
+        other = copy.copy(self)
+        other.generated = [rv for rv in self.free if rv.name in names]
+        other.free = [rv for rv in self.free if rv.name not in names]
+        return other
 
     def labelled(self, dims: Mapping[str, Any], coords: Mapping[str, Any]) -> Snapshot:
         """With further dims and coords for the results alone."""
@@ -256,7 +265,7 @@ class Snapshot:
             raise InvalidModelError(f"There is no pm.Data called '{name}'. {self._containers()}")
         return self.data[name]
 
-    def _is_index(self, name: str) -> bool:
+    def is_index(self, name: str) -> bool:
         steps = ancestors([*self.observed, *self.deterministics])
         lookups = (v.owner for v in steps if v.owner and isinstance(v.owner.op, AdvancedSubtensor))
         return any(self.data[name] in node.inputs[1:] for node in lookups)
@@ -326,7 +335,7 @@ class Snapshot:
                 f"'{name}' holds integers in the model, but was given NaN or fractions. "
                 "Drop rows whose index is missing, or build a measurement's container with floats."
             )
-        if (value == -1).any() and old.min(initial=0) >= 0 and self._is_index(name):
+        if (value == -1).any() and old.min(initial=0) >= 0 and self.is_index(name):
             raise InvalidModelError(
                 f"'{name}' is an index and has -1, which is how pandas codes a category that it "
                 "has not seen. Give each new group an index of its own, and a label in coords=."

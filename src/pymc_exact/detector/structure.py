@@ -64,8 +64,7 @@ class Structure(Tabular):
     def _describe(self) -> tuple[str, pd.DataFrame, list[str]]:
         title = {
             "closed-form": "The posterior has a closed form.",
-            "quadrature": "The posterior has a closed form given the hyperparameters: "
-            "solved by quadrature.",
+            "quadrature": "The posterior is solved by quadrature over the hyperparameters.",
             None: "This model cannot be solved exactly.",
         }[self.method]
         return title, self.table, [str(obstacle) for obstacle in self.obstacles]

@@ -29,6 +29,7 @@ def covariance(query: Query) -> Array:
             not isinstance(marginals, OfBlock)
             or marginals.reader.family is LOGNORMAL
             or marginals.fit not in query.fit.parts
+            or query.fit.model.samplers(q.value for q in query.quantities.values())
         ):
             matrix = _simulated(query) * np.outer(sd, sd)
             break
@@ -46,7 +47,8 @@ def covariance(query: Query) -> Array:
 def _simulated(query: Query) -> Array:
     """The correlation matrix, from seeded draws."""
     outputs = {name: quantity.value for name, quantity in query.quantities.items()}
-    found = draws.draw(query.fit, Evaluator(query.fit.plan, outputs), (1, DRAWS), 0)
+    evaluator = Evaluator(query.fit.plan, outputs, query.fit.model.samplers(outputs.values()))
+    found = draws.draw(query.fit, evaluator, (1, DRAWS), 0)
     return np.nan_to_num(
         np.atleast_2d(np.corrcoef(np.hstack([v.reshape(DRAWS, -1) for v in found.values()]).T))
     )

@@ -86,6 +86,9 @@ class Fit:
     ) -> Fit:
         if tolerance is not None and not 0 < tolerance < 1:
             raise ValueError(f"tolerance must be between 0 and 1, not {tolerance}")
+        if not plan and model.plan.coordinates.size and not model.plan.partition and model.core:
+            core = cls.of(model.core, tolerance)
+            return core._reused(model) or cls.of(model, tolerance, model.plan)
         plan, parts = plan or model.plan, list[PartFit]()
         try:
             for part in plan.parts:
@@ -139,24 +142,28 @@ class Fit:
         """The fit of a model that has further unknowns but no further data."""
         if model is self.model:
             return self
-        plan = (
-            model.replanned(replace(self.plan.choices, alone=()))
-            if self.plan.choices.centred
-            else model.plan
-        )
-        whole = not (plan.partition or self.plan.partition)
-        if (
-            whole
-            and plan.coordinates.places == self.plan.coordinates.places
-            and self._keeps_order(model)
-        ):
-            (old,), (part,) = self.parts, plan.parts  # θ has the same posterior as before
-            part = replace(part, sites=old.part.sites, kept=old.part.kept)
-            part = (
-                replace(part, block=part.block.by_qr()) if old.part.block.system.always_qr else part
-            )
-            return Fit(model, plan, (replace(old, part=part),), self.asked)
-        return Fit.of(model, self.asked)
+        return self._reused(model) or Fit.of(model, self.asked)
+
+    def _reused(self, model: CompiledModel) -> Fit | None:
+        """This rule for θ under a model with further Gaussian unknowns, if θ is laid out alike."""
+        choices, old = self.plan.choices, self.parts[0]
+        plan = model.replanned(replace(choices, alone=())) if choices.centred else model.plan
+        ours, theirs = self.plan.coordinates, plan.coordinates
+        alike = ours.places == theirs.places and choices.sites.keys() == plan.choices.sites.keys()
+        alike = alike and ours.pieces == theirs.pieces
+        if plan.partition or self.plan.partition or not (alike and self._keeps_order(model)):
+            return None
+        part = replace(plan.parts[0], sites=old.part.sites, kept=old.part.kept)
+        if old.part.block.system.always_qr or _needs_qr(part, old.centre, old.tolerance):
+            part = replace(part, block=part.block.by_qr())
+        rounding = max(old.rounding, _require_digits(plan, part, old.centre, old.tolerance))
+        return Fit(model, plan, (replace(old, part=part, rounding=rounding),), self.asked)
+
+    def with_every_state(self) -> Fit:
+        """For leaving data out, after which a discrete state that had no mass may have much."""
+        if all(found.part.kept is None for found in self.parts):
+            return self
+        return Fit.of(self.model, self.asked, self.model.replanned(Choices(every_state=True)))
 
     def _keeps_order(self, model: CompiledModel) -> bool:
         """Whether no hyperparameter has a dimension whose labels have moved."""
@@ -191,20 +198,29 @@ def _search(plan: Plan, part: Part, asked: float | None, probes: Array | None = 
     centre = _best_point(part, density, u)
     if not modes and (prior or (len(centre) and not np.isfinite(density.by_state(u[None])).any())):
         raise detector.nowhere_finite(plan, part, centre)
-    if len(centre):
-        table, conditional = part.block.condition(centre[None], allowed)
-        losses, system = conditional.losses(), part.block.system
-        if not losses.max() <= allowed and not system.always_qr and system.repairable(table).all():
-            # The quick estimate of the loss cannot be relied on.
-            return _search(plan, replace(declared, block=part.block.by_qr()), asked, probes)
-        fall = (u - density.start) * density.logarithmic
-        if modes and losses[0, 0] > tolerance and fall.min() < _ROUNDING_LEVEL:
-            raise improper(density, np.minimum(fall, 0))
+    if _needs_qr(part, centre, tolerance):
+        return _search(plan, replace(declared, block=part.block.by_qr()), asked, probes)
+    fall = (u - density.start) * density.logarithmic
+    if fall.min(initial=0) < _ROUNDING_LEVEL and _losses(part, centre, tolerance)[0] > tolerance:
+        raise improper(density, np.minimum(fall, 0))
     rounding = _require_digits(plan, part, centre, tolerance)
     if part.sites:
         whole = replace(part, sites=None).density(allowed).knowing(modes[0].value)
         density = replace(density, inner=part.sites.sampler(whole, modes))
     return PartFit(part, Integrator(density, modes, prior, tolerance), centre, rounding)
+
+
+def _losses(part: Part, theta: Array, tolerance: float) -> Array:
+    return part.block.condition(theta[None], rounding_allowed(tolerance))[1].losses()[:, 0]
+
+
+def _needs_qr(part: Part, theta: Array, tolerance: float) -> bool:
+    """Whether Cholesky loses digits that its own quick estimate does not show."""
+    system = part.block.system
+    if not len(theta) or system.always_qr:
+        return False
+    lossy = not _losses(part, theta, tolerance).max() <= rounding_allowed(tolerance)
+    return lossy and bool(system.repairable(part.block.table(theta[None])).all())
 
 
 def _find_modes(

@@ -1,12 +1,11 @@
 """Exact cross-validation.
 
 Given θ, an observation's density without its own data has a closed form.
-Over θ, 1 / p(y_g | rest) is the posterior mean of 1 / p(y_g | rest, θ). Where
-that mean lies beyond the posterior's own nodes, as for an outlier, the model is refitted.
+Where the reweighted posterior of θ lies beyond
+ the posterior's own nodes, as for an outlier, the model is refitted.
 """
 
-import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -19,29 +18,28 @@ from pymc_exact import detector
 from pymc_exact.blocks.groups import GroupReader
 from pymc_exact.blocks.plate_readout import PlateReader
 from pymc_exact.blocks.readout import Reader
-from pymc_exact.detector import Choices, Observations, Quantity
+from pymc_exact.detector import Observations, Quantity
 from pymc_exact.errors import AccuracyError, InvalidModelError, SolveError
 from pymc_exact.posterior.fit import Fit, PartFit
 from pymc_exact.posterior.labels import Labels
 from pymc_exact.posterior.queries import readers
+from pymc_exact.posterior.reweighting import TOLERANCE, Holdouts, integrate
 from pymc_exact.quadrature.types import Nodes
 from pymc_exact.utils import parallel
-from pymc_exact.utils.arrays import Array, log_sum
+from pymc_exact.utils.arrays import Array
 
-type Holdouts = Callable[[Array, Nodes], tuple[Array, Array]]
-"""For some of a block's units: log densities (units, nodes) without and with their own data."""
-
-_TOLERANCE = 3e-3  # nats a point
-_FEW_REFITS = 4  # which cost less than a finer rule for every unit
 _FEW_TERMS = 8  # observed variables, up to which each keeps a matrix of its own
 MAX_REFITS = 2000
 
 
+class _Exact(ELPDDataLOO):
+    def _header(self) -> str:
+        return f"Computed exactly, for {self.n_data_points} observations or groups."
+
+
 def cross_validate(fit: Fit, labels: Labels, groups: Any) -> ELPDDataLOO:
     """The expected log predictive density of each observation or group."""
-    if any(found.part.kept is not None for found in fit.parts):
-        # Without one observation, a state that has no mass may have much.
-        fit = Fit.of(fit.model, fit.asked, fit.model.replanned(Choices(every_state=True)))
+    fit = fit.with_every_state()
     observations = Observations(fit.model, fit.plan)
     shapes = observations.shapes
     codes, names = _group_codes(fit, groups, shapes) if groups is not None else (None, None)
@@ -49,7 +47,7 @@ def cross_validate(fit: Fit, labels: Labels, groups: Any) -> ELPDDataLOO:
     left_out, within = np.full((2, count), np.nan)
     doubtful = np.ones(count, bool)
     for units, found, holdouts in _holdouts(fit, observations.quantities(codes)):
-        left_out[units], within[units], doubt = _integrate(found, holdouts, len(units))
+        left_out[units], within[units], doubt = integrate(found, holdouts, len(units))
         doubtful[units] = doubt
     unsure = np.flatnonzero(doubtful)
     if len(unsure) > MAX_REFITS:
@@ -69,7 +67,7 @@ def cross_validate(fit: Fit, labels: Labels, groups: Any) -> ELPDDataLOO:
     else:
         rows = [row for name, shape in shapes.items() for row in labels.rows(name, shape)]
         pointwise = xr.DataArray(left_out, {"observation": rows}, "observation")
-    return ELPDDataLOO(
+    return _Exact(
         elpd=float(left_out.sum()),
         se=float(np.sqrt(left_out.size * left_out.var())),
         p=float((within - left_out).sum()),
@@ -142,7 +140,7 @@ def _points(
     found: PartFit, reader: Reader | PlateReader, some: Array, nodes: Nodes
 ) -> tuple[Array, Array]:
     if isinstance(reader, PlateReader):
-        return reader.take(some).left_out(found.at(nodes)[0], _TOLERANCE)
+        return reader.take(some).left_out(found.at(nodes)[0], TOLERANCE)
     reader = reader if len(some) == reader.size else Reader(reader.readout.take(some), reader.block)
     return reader.moments(*found.at(nodes))
 
@@ -153,52 +151,6 @@ def _groups(
     rows = np.flatnonzero(np.isin(codes, groups[some]))
     reader = reader if len(rows) == reader.size else Reader(reader.readout.take(rows), reader.block)
     return GroupReader(reader, groups[some].searchsorted(codes[rows])).moments(*found.at(nodes))
-
-
-def _reweighted(rule: Nodes, without: Array, within: Array) -> tuple[Array, Array, Array]:
-    """Log predictive densities without and with each unit, and a doubt about the first."""
-    log_weight = rule.log_weight - rule.log_total
-    # Where nothing else informs a unit, its density is lost in rounding.
-    lost = np.isnan(without) @ rule.weight
-    terms = np.where(np.isnan(without), -np.inf, log_weight - without)
-    total = log_sum(terms, 1)
-    doubt = np.zeros(len(total))
-    if rule.boundary.any():
-        doubt = 3 * np.exp(terms[:, rule.boundary] - total[:, None]).sum(axis=1)
-    if rule.replicate is not None:
-        doubt = (np.exp(terms - total[:, None]) @ rule.replicates).std(axis=1) / 2
-    doubt[~(lost < 1e-4)] = np.inf
-    return -total, log_sum(np.nan_to_num(within, nan=-np.inf) + log_weight, 1), doubt
-
-
-def _integrate(fit: PartFit, holdouts: Holdouts, count: int) -> tuple[Array, Array, Array]:
-    """As `_reweighted`, on rules that are fine enough, and whether each unit is still in doubt."""
-    integrator, todo = fit.integrator, np.arange(count)
-    if not integrator.basins and count:
-        left_out, within, doubt = _reweighted(fit.nodes, *holdouts(todo, fit.nodes))
-        return left_out, within, ~(doubt <= _TOLERANCE)
-    settled = integrator.settled[0].level
-    family = integrator.levels(settled.family, settled.refits)
-    first = [level.size for level in family].index(settled.size) - (not settled.random)
-    left_out, within = np.full((2, count), np.nan)
-    for step, level in enumerate(family[first : first + 4]):
-        depth = settled.depth * (2 if step > 1 and level.grows else 1)
-        if (stage := integrator.stage(dataclasses.replace(level, depth=depth))) is None:
-            break
-        unsure = []
-        for at in parallel.pieces(len(todo), 2**24 // len(stage.rule)):
-            some = todo[at]
-            found, within[some], doubt = _reweighted(stage.rule, *holdouts(some, stage.rule))
-            if not level.random:
-                doubt = np.maximum(doubt, np.abs(found - left_out[some]))
-            left_out[some] = found
-            unsure.append(some[~(doubt <= _TOLERANCE)])
-        todo = np.concatenate(unsure) if unsure else todo
-        if len(todo) <= (_FEW_REFITS if step > 1 else 0) or (
-            level.random and len(todo) < 2 ** (step + 1)
-        ):
-            break
-    return left_out, within, np.isin(np.arange(count), todo)
 
 
 def _refitted(fit: Fit, observations: Observations, removed: Array) -> float:

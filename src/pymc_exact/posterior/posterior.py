@@ -9,10 +9,10 @@ import pandas as pd
 import xarray as xr
 
 from pymc_exact import detector
-from pymc_exact.detector import Evaluator, Quantity, Structure
+from pymc_exact.detector import Evaluator, Quantity, Sampler, Structure
 from pymc_exact.errors import quoted
 from pymc_exact.posterior import draws as drawing
-from pymc_exact.posterior import loo, storage
+from pymc_exact.posterior import lfo, loo, storage
 from pymc_exact.posterior.covariance import covariance
 from pymc_exact.posterior.draws import Seed
 from pymc_exact.posterior.estimator import Estimator
@@ -23,6 +23,7 @@ from pymc_exact.posterior.summaries import Names, Summaries, chosen
 from pymc_exact.utils.files import PathLike
 
 _LARGEST_SHOWN = 2000  # elements of a variable, past which printing leaves it out
+_MOST_SHOWN = 40  # variables
 
 
 class Posterior(Summaries):
@@ -78,6 +79,9 @@ class Posterior(Summaries):
     def _quantity(self, name: str) -> Quantity:
         return self._model.quantity(name)
 
+    def _samplers(self, name: str) -> Mapping[str, Sampler]:
+        return self._model.samplers([self._model.value(name)])
+
     def mode(self, var_names: Names = None) -> xr.Dataset:
         """The peak of each scalar's marginal, in natural coordinates.
 
@@ -111,7 +115,7 @@ class Posterior(Summaries):
         """
         quantities = [self._quantity(name) for name in self._names(var_names)]
         with self._job("Computing covariances"):
-            matrix = covariance(Query(self._fit, quantities))
+            matrix = covariance(Query(self._fit, quantities, self._samplers))
         rows = [row for q in quantities for row in self._labels.rows(q.name, q.shape)]
         return pd.DataFrame(matrix, rows, rows)
 
@@ -220,7 +224,8 @@ class Posterior(Summaries):
                     else ()
                 )
                 outputs |= {(group, name): model.log_density(name) for name in wanted}
-            found = drawing.draw(self._fit, Evaluator(self._fit.plan, outputs), shape, random_seed)
+            evaluator = Evaluator(self._fit.plan, outputs, model.samplers(outputs.values()))
+            found = drawing.draw(self._fit, evaluator, shape, random_seed)
         groups: dict[str, dict[str, Any]] = {"posterior": {}}
         for (group, name), values in found.items():
             groups.setdefault(group, {})[name] = values
@@ -228,16 +233,17 @@ class Posterior(Summaries):
         return drawing.tree(self._fit, self._labels, groups, model.data(), shape)
 
     def predict(
-        self, data: Mapping[str, Any], *, coords: Mapping[str, Any] | None = None
+        self, data: Mapping[str, Any] | None = None, *, coords: Mapping[str, Any] | None = None
     ) -> Predictive:
         """The observed variables and Deterministics at new data.
 
         Parameters
         ----------
-        data : dict or DataFrame
+        data : dict or DataFrame, optional
             New values for `pm.Data` containers. No dummy response is needed.
         coords : dict, optional
             Labels for a dimension, which may add new groups or time steps to forecast.
+            They may be the future labels alone.
 
         Examples
         --------
@@ -245,7 +251,7 @@ class Posterior(Summaries):
         array([7.86])
         """
         with self._job("Predicting"):
-            return Predictive(self._fit, data, coords)
+            return Predictive(self._fit, {} if data is None else data, coords)
 
     def loo(self, groups: Any = None) -> Any:
         """Exact leave-one-out, or leave-group-out, in the form that `az.compare` takes.
@@ -263,6 +269,27 @@ class Posterior(Summaries):
         self._model.require_rows("loo()")
         with self._job("Cross-validating"):
             return loo.cross_validate(self._fit, self._labels, groups)
+
+    def lfo(self, start: int, *, horizon: int = 1) -> Any:
+        """Leave-future-out cross-validation, in the form that `az.compare` takes.
+
+        For each t from `start` on, it has the log density of the next `horizon` observations
+        along the first axis, given the first t.
+
+        Parameters
+        ----------
+        start : int
+            How many observations the first forecast is given.
+        horizon : int
+
+        Examples
+        --------
+        >>> posterior.lfo(1).elpd_i.round(2).values
+        array([-1.72, -1.44])
+        """
+        self._model.require_rows("lfo()")
+        with self._job("Backtesting"):
+            return lfo.backtest(self._fit, self._labels, start, horizon)
 
     def estimator(self) -> Estimator:
         """The posterior mean as a linear rule in the observations, if every scale is known.
@@ -316,10 +343,10 @@ class Posterior(Summaries):
             name: self._model.value(name).size
             for name in (*self._derived, *self._model.snapshot.main)
         }
-        shown = [name for name, size in sizes.items() if size <= _LARGEST_SHOWN]
+        shown = [name for name, size in sizes.items() if size <= _LARGEST_SHOWN][:_MOST_SHOWN]
         hidden = [name for name in sizes if name not in shown]
         notes = [f"Not shown: {quoted(hidden)}. See summary()."] if hidden else []
-        return title(self), self.summary(shown[:40]), notes
+        return title(self), self.summary(shown), notes
 
 
 def title(posterior: Posterior) -> str:

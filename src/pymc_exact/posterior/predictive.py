@@ -1,12 +1,13 @@
 """The predictive distribution at new data."""
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 import pandas as pd
 import xarray as xr
 
-from pymc_exact.detector import Evaluator, Prediction, Quantity, Sampler
+from pymc_exact.detector import Evaluator, Quantity, Sampler, predicted
 from pymc_exact.errors import SolveError
 from pymc_exact.posterior import draws as drawing
 from pymc_exact.posterior.draws import Seed
@@ -22,8 +23,8 @@ class Predictive(Summaries):
     """
 
     def __init__(self, fit: Fit, data: Mapping[str, Any], coords: Mapping[str, Any] | None) -> None:
-        self._prediction = Prediction(fit.model, data, coords, lambda: drawing.probes(fit, 3))
-        super().__init__(fit.extended(self._prediction.model), self._prediction.snapshot.dimensions)
+        self._prediction = predicted(fit.model, data, coords, cache(lambda: drawing.probes(fit, 3)))
+        super().__init__(fit.extended(self._prediction.model), self._prediction.dimensions)
 
     def _names(self, var_names: Names) -> list[str]:
         return chosen(var_names, self._prediction.main, self._available)
@@ -36,7 +37,7 @@ class Predictive(Summaries):
         return self._prediction.quantity(name)
 
     def _samplers(self, name: str) -> Mapping[str, Sampler]:
-        return self._prediction.samplers([name])
+        return self._prediction.samplers([self._quantity(name).value])
 
     def sample(
         self,
@@ -69,8 +70,8 @@ class Predictive(Summaries):
         prediction, shape = self._prediction, (chains, draws)
         with self._job("Drawing"):
             names = chosen(var_names, prediction.sampled, self._available)
-            outputs = {name: prediction.value(name) for name in names}
-            evaluator = Evaluator(self._fit.plan, outputs, prediction.samplers(names))
+            outputs = {name: prediction.quantity(name).value for name in names}
+            evaluator = Evaluator(self._fit.plan, outputs, prediction.samplers(outputs.values()))
             found = drawing.draw(self._fit, evaluator, shape, random_seed)
         data = {"predictions_constant_data": prediction.data}
         return drawing.tree(self._fit, self._labels, {"predictions": found}, data, shape)

@@ -58,6 +58,12 @@ class Query:
         for quantity in quantities:
             if self._unplaced(quantity.name).any() and fit.uncollapsed:
                 self._route(fit.uncollapsed, [quantity])
+            if (
+                self._unplaced(quantity.name).all()
+                and (fixed := detector.fixed_rows(quantity)).any()
+            ):
+                known = detector.some_of(quantity, np.flatnonzero(fixed)).value
+                self._route(fit, [Quantity.of(quantity.name, known)], fixed)
             if (rows := np.flatnonzero(self._unplaced(quantity.name))).size:
                 simulated = Simulated(
                     fit, detector.some_of(quantity, rows), samplers(quantity.name)
@@ -71,10 +77,12 @@ class Query:
         self.source[scalars], self.row[scalars] = len(self.marginals), np.arange(len(scalars))
         self.marginals.append(marginals)
 
-    def _route(self, fit: Fit, quantities: Sequence[Quantity]) -> None:
+    def _route(
+        self, fit: Fit, quantities: Sequence[Quantity], only: Array | slice = slice(None)
+    ) -> None:
         for located in detector.locate(fit.plan, [q for q in quantities if q.size]):
             scalars, names = (
-                np.concatenate([self.places[k] for k in located.names]),
+                np.concatenate([self.places[k][only] for k in located.names]),
                 quoted(located.names),
             )
             if located.conjugate is not None:

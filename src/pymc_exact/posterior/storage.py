@@ -34,6 +34,8 @@ def save(fit: Fit, path: PathLike) -> None:
         "labels": {},
         "tolerance": tolerance,
     }
+    if snapshot.generated:
+        header["generated"] = [rv.name for rv in snapshot.generated]
     arrays = saved.arrays | {
         f"data_{k}": snapshot.value_of(name) for k, name in enumerate(containers)
     }
@@ -85,6 +87,7 @@ def _open(path: PathLike) -> tuple[dict[str, Any], dict[str, Array]]:
 def load(path: PathLike, snapshot: Snapshot) -> tuple[CompiledModel, float | None]:
     """The model as it was saved, and the tolerance that was asked for."""
     header, arrays = _open(path)
+    snapshot = snapshot.generating(header.get("generated", ()))
     coords: dict[str, Any] = {dim: arrays[f"coords_{k}"] for k, dim in enumerate(header["coords"])}
     labels = Labels(snapshot.dimensions)
     for dim, saved in coords.items():

@@ -4,7 +4,7 @@ PyMC's joint density, less our posterior density, must equal our evidence. That 
 determinant, which is in both, or the variances; so those are computed by a second route too.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,9 +55,11 @@ class DensityCheck:
         )
 
 
-def pymc_density(model: Any) -> Callable[[dict[str, Array]], float]:
+def pymc_density(
+    model: Any, generated: Collection[str] = ()
+) -> Callable[[dict[str, Array]], float]:
     """PyMC's joint log density in natural coordinates, stabilised as `compile_logp` has it."""
-    free = {rv: rv.type(name=rv.name) for rv in model.free_RVs}
+    free = {rv: rv.type(name=rv.name) for rv in model.free_RVs if rv.name not in generated}
     values = free | {rv: model.rvs_to_values[rv] for rv in model.observed_RVs}
     terms = list(conditional_logp(values).values())
     terms += replace_rvs_by_values(model.potentials, rvs_to_values=values)
@@ -102,7 +104,7 @@ def _away(
 
 def check_density(model: Any, fit: Fit, rng: np.random.Generator) -> DensityCheck:
     """Compare at points near and far, given each of several draws of the hyperparameters."""
-    plan, joint = fit.plan, pymc_density(model)
+    plan, joint = fit.plan, pymc_density(model, [rv.name for rv in fit.model.snapshot.generated])
     evaluator, size = Evaluator(plan, fit.model.unknowns), plan.coordinates.size
     relative = _RELATIVE_IN_SINGLE if pytensor.config.floatX == "float32" else _RELATIVE
     rows = sum(values.size for values in fit.model.data()["observed_data"].values())

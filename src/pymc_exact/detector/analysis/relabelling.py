@@ -14,6 +14,7 @@ from pytensor.tensor.random.op import RandomVariable
 
 from pymc_exact.detector import named_dims
 from pymc_exact.detector.analysis.axes import AxisSeparability
+from pymc_exact.detector.distributions import series
 from pymc_exact.detector.factor_graph import FactorGraph, blaming
 from pymc_exact.detector.snapshot import Snapshot
 from pymc_exact.detector.trace import Tracer
@@ -31,7 +32,7 @@ def require_extensions(fitted: FactorGraph, asked: FactorGraph, data: Mapping[st
         lengths = {a for dim, a, b in zip(*axes, strict=True) if a != b and dim not in old.coords}
         for key in data if lengths else ():
             before, after = old.value_of(key), new.value_of(key)
-            if lengths & set(before.shape) and not _starts(after, before):
+            if lengths & set(before.shape) and not starts_with(after, before):
                 raise InvalidModelError(
                     f"'{name}' has an element for each row of '{key}', and the new rows do not "
                     f"start with the fitted ones. Give '{name}' a dimension, and pass coords= "
@@ -67,7 +68,9 @@ def require_same_past(
     if not grown:
         return
     replaced = set(old.observed) | {old.lengths[dim] for dim in moved}
-    replaced |= {v for k, v in old.data.items() if not _starts(new.value_of(k), old.value_of(k))}
+    replaced |= {
+        v for k, v in old.data.items() if not starts_with(new.value_of(k), old.value_of(k))
+    }
     before, after, rng = Tracer(old.shared), Tracer(new.shared), np.random.default_rng(0)
     for name, (few, many) in shapes.items():
         rv, given = fitted.unknowns[name].rv, typical.get(name)
@@ -87,7 +90,7 @@ def require_same_past(
     for step in dict.fromkeys([*edge, *roots]):
         if step not in replaced and getattr(step.type, "dtype", "").startswith("float"):
             with blaming(var.name, "cannot be predicted under these coords"):
-                same = not step.owner or _starts(after(step), before(step), 1e-9)
+                same = not step.owner or starts_with(after(step), before(step), 1e-9)
             if not same:
                 raise UnsupportedModelError(
                     f"'{var.name}' cannot be predicted or updated under these coords, because "
@@ -104,7 +107,16 @@ def parameters_of(var: Variable, snapshot: Snapshot) -> list[Variable]:
     return list(node.op.dist_params(node) if isinstance(node.op, RandomVariable) else node.inputs)
 
 
-def _starts(whole: Array, part: Array, slack: float = 0.0) -> bool:
+def lagged(snapshot: Snapshot, rv: Variable) -> list[str]:
+    """The containers that both a response and its parameters are computed from."""
+    if series.time_axis(rv) is not None:
+        return []
+    both = set(ancestors([snapshot.values[rv]]))
+    both &= set(ancestors(parameters_of(rv, snapshot), snapshot.free))
+    return [name for name, var in snapshot.data.items() if var in both and var.ndim]
+
+
+def starts_with(whole: Array, part: Array, slack: float = 0.0) -> bool:
     if whole is part:
         return True
     start = whole[tuple(map(slice, part.shape))]
@@ -141,10 +153,9 @@ def _evenly_spaced(labels: pd.Index) -> bool:
     return len(steps) > 1 and np.allclose(steps, steps[0], atol=0)
 
 
-def require_pointwise(
-    var: Variable, used: set[Variable], new: Snapshot, data: Mapping[str, Any]
-) -> None:
-    """Refuse new inputs to a Gaussian process: the model does not tie them to the old."""
+def kernel_inputs(snapshot: Snapshot, data: Mapping[str, Any]) -> list[str]:
+    """The containers among some that a covariance is computed from, as in a Gaussian process."""
+    used = list(ancestors([*snapshot.observed, *snapshot.deterministics]))
     kernels = [
         step.owner.inputs[0]
         for step in used
@@ -152,12 +163,8 @@ def require_pointwise(
         and isinstance(step.owner.op, Blockwise)
         and isinstance(step.owner.op.core_op, Cholesky)
     ]
-    if isinstance(var.owner.op, MvNormalRV):
-        kernels.append(var.owner.inputs[-1])
-    inputs = set(ancestors(kernels, new.free))
-    if culprits := [key for key in data if new.data[key] in inputs]:
-        raise UnsupportedModelError(
-            f"The covariance behind '{var.name}' is computed from {quoted(culprits)}, and the "
-            "model does not say how new points correlate with the fitted ones. For a "
-            "Gaussian process, add gp.conditional(...) to the model and solve it."
-        )
+    kernels += [v.owner.inputs[-1] for v in used if v.owner and type(v.owner.op) is MvNormalRV]
+    # A matrix for each row is a covariance within rows, and not between them.
+    kernels = [v for v in kernels if all(n == 1 for n in v.type.shape[:-2])]
+    inputs = set(ancestors(kernels, snapshot.free))
+    return [key for key in data if snapshot.data.get(key) in inputs]

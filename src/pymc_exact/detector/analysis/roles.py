@@ -3,6 +3,7 @@
 import numpy as np
 
 from pymc_exact import limits
+from pymc_exact.detector.distributions.base import family
 from pymc_exact.detector.factor_graph import FactorGraph
 from pymc_exact.detector.lowering.plan import Plan
 from pymc_exact.detector.structure import Obstacle, Role, Structure
@@ -38,6 +39,10 @@ def structure(graph: FactorGraph, plan: Plan | None) -> Structure:
     kinds |= dict.fromkeys(
         joined, ("hyperparameter", "it is linear, but ties the copies of a plate together")
     )
+    kinds |= dict.fromkeys(
+        plan.choices.sites if plan else (),
+        ("coefficient", "it enters linearly, under a prior that is not Normal"),
+    )
     for name in numerical:
         kinds.setdefault(name, ("local" if name in local else "hyperparameter", ""))
     method = None if obstacles else "quadrature" if numerical else "closed-form"
@@ -60,17 +65,33 @@ def _roles(
         else:
             role = "observed" if density.role == "likelihood" else "potential"
             linear = graph.names(density.deps & graph.proof.gaussian)
-            why = f"Gaussian in {quoted(linear, 4)}" if linear else "no Gaussian unknown enters it"
+            why = (
+                f"Gaussian in {quoted(linear, 4)}"
+                if linear
+                else "nothing is integrated out of it in closed form"
+            )
             if density.statistics:
                 why = f"it has sufficient statistics for {quoted(graph.names(density.deps), 4)}"
         value = graph.tracer.known.get(var)
         shape, name = None if value is None else value.shape, density.family if density else "?"
         roles.append(Role(var.name, name, shape, "obstacle" if var.name in blocked else role, why))
+    for rv in snapshot.generated:
+        why = "no observation depends on it, so it is drawn afterwards"
+        roles.append(Role(rv.name, family(rv), graph.tracer.shape_of(rv), "generated", why))
     return tuple(roles)
 
 
 def _oversized(graph: FactorGraph, plan: Plan, coordinates: Array) -> Obstacle:
+    sites = {name: prior.scale.size for name, prior in plan.choices.sites.items()}
     axes = plan.coordinates.axes[coordinates]
+    if sum(sites.values()) > limits.MAX_COEFFICIENTS:
+        name = max(sites, key=sites.__getitem__)
+        cause = (
+            f"{quoted(sites)} has {sum(sites.values()):,} coefficients whose prior is not Normal, "
+            f"and at most {limits.MAX_COEFFICIENTS} can be integrated."
+        )
+        return Obstacle(name, cause, f"Give '{name}' a Normal prior, or use pm.sample.")
+    axes = axes[np.flatnonzero(~np.isin(axes.names, list(sites)))]
     if (axes.states == 0).sum() <= limits.MAX_HYPERPARAMETERS + sum(
         h.by_shares for h in plan.variables
     ):
@@ -112,4 +133,4 @@ def _advice(graph: FactorGraph, name: str) -> str:
         return f"Use fewer elements of '{name}', or let each belong to one independent group"
     if graph.proof.causes[bit].place:
         return f"Let '{name}' enter means linearly"
-    return f"Give '{name}' an unconstrained Normal prior"
+    return f"Give '{name}' a Normal, Laplace or Student-t prior, with no transform"

@@ -171,6 +171,7 @@ class Coordinates:
         sizes = [h.value.size if h.support else h.axes for h in ordered]
         ends = np.cumsum([0, *sizes])
         self.size = int(ends[-1]) + len(pieces)
+        self.pieces = {name: tuple(ends) for name, ends in pieces.items()}
         self.middles: dict[str, Expr] = {}
         """The inputs that `piece_of` names."""
         self.places = {

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from pymc.distributions.censored import CensoredRV
 from pymc.distributions.mixture import MixtureRV, _HurdleRV
+from pymc.distributions.timeseries import AutoRegressiveRV, RandomWalkRV
 from pytensor.graph.basic import Variable
 from pytensor.tensor.random import basic as random
 from pytensor.tensor.random.op import RandomVariable
@@ -54,7 +55,7 @@ class Response:
 
 def response(tracer: Tracer, rv: Variable) -> Response:
     if noise := gaussian.noise(tracer, rv):
-        return _of_noise(noise, rv.ndim)
+        return of_noise(noise, rv.ndim)
     plain, axes = named_dims.plain(rv)
     op, inputs = plain.owner.op, plain.owner.inputs
     if axes == tuple(range(rv.ndim)):
@@ -74,6 +75,10 @@ def response(tracer: Tracer, rv: Variable) -> Response:
             )
     elif any(op.ndims_params):
         op = None
+    if type(op) in (AutoRegressiveRV, RandomWalkRV):
+        raise NotImplementedError(
+            "a series is forecast from longer coords, so give it dims and pass their new labels"
+        )
     if not isinstance(op, RandomVariable):
         raise NotImplementedError(
             f"predict() does not cover its {family(rv)} distribution, but "
@@ -101,7 +106,7 @@ def response(tracer: Tracer, rv: Variable) -> Response:
     return replace(found, family=known[0], summary=known[1](*parameters)) if known else found
 
 
-def _of_noise(noise: Noise, ndim: int) -> Response:
+def of_noise(noise: Noise, ndim: int) -> Response:
     mean, scale = gr.padded(noise.mean, ndim), gr.padded(noise.scale, ndim + noise.correlated)
 
     def draw(rng: np.random.Generator, size: Shape, given: list[Array]) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 
 from pymc_exact.detector.graph import elementwise as el
 from pymc_exact.detector.graph import linalg, moves
-from pymc_exact.detector.graph.expr import Expr, Value, ancestry, rewritten, symbolic
+from pymc_exact.detector.graph.expr import COORDINATES, Expr, Value, ancestry, rewritten, symbolic
 from pymc_exact.utils.arrays import Array, distinct, distinct_in_rows
 
 TIED = np.iinfo(np.int32).max
@@ -75,11 +75,11 @@ def united(lists: Sequence[Array], most: int) -> Array:
 
 
 def selected(
-    wanted: Sequence[tuple[Value, Array]], source: Callable[[Array], Value]
+    wanted: Sequence[tuple[Value, Array]], source: Callable[[Array], Value] = np.zeros_like
 ) -> list[Value]:
     """Some elements of each value, as flat expressions that compute no others.
 
-    `source` gives the elements of the one input at some positions.
+    `source` gives the elements of the coordinates at some positions.
     """
     nodes = ancestry(value for value, _ in wanted)
     asked: dict[Expr, list[Array]] = {}
@@ -100,7 +100,7 @@ def selected(
         if not symbolic(value):
             return value.reshape(-1)[at]
         if not value.args:
-            return source(at)
+            return source(at) if value.op is COORDINATES else moves.gather([value], at)
         if value not in made:  # only a branch that is not taken is picked without being read
             return np.zeros(at.shape)
         result, places = made[value]

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
+import scipy.sparse
 
 import pymc_exact.detector.graph as gr
 from pymc_exact.detector.graph import Expr, Value, deps, symbolic
@@ -12,7 +13,7 @@ from pymc_exact.detector.lowering import forms, recurrences
 from pymc_exact.detector.lowering.coefficients import Coefficients
 from pymc_exact.detector.lowering.forms import INDEX, SHIFT, Form
 from pymc_exact.limits import require_room
-from pymc_exact.utils.arrays import Array
+from pymc_exact.utils.arrays import Array, distinct
 
 _FEW_TERMS = 8  # a function of θ with more terms than this multiplies as one coefficient
 _SMALL_MATRIX = 12  # rows up to which each entry of an unknown matrix is a coefficient
@@ -190,11 +191,26 @@ class Affine:
         monomials = np.unique(np.concatenate([a.reshape(-1) for a, _ in form.blocks]))
         return len(monomials) <= form.shape[-2] * form.width
 
+    def _columns(self, form: Form) -> tuple[Value, Array]:
+        """A matrix with a column for each monomial; or for each unknown, if those are far fewer."""
+        matrix, monomials = form.sparse()
+        indices, column = distinct(monomials & INDEX)
+        if len(monomials) <= _FEW_TERMS * len(indices):
+            return form.dense()
+        ids, place = distinct(monomials >> SHIFT)
+        entries = matrix.tocoo()
+        cells = (
+            entries.row.astype(np.int64) * len(indices) + column[entries.col],
+            place[entries.col],
+        )
+        spread = scipy.sparse.coo_array((entries.data, cells), (form.size * len(indices), len(ids)))
+        return gr.linear(spread, self.table.expression(ids), (form.size, len(indices))), indices
+
     def _contracted(self, operator: Any, form: Form) -> Form:
-        """Apply a matrix operator to each monomial's column of constants."""
-        dense, monomials = form.dense()
+        """Apply a matrix operator to each of a form's columns."""
+        dense, monomials = self._columns(form)
         columns = form.shape[-1]
-        image = operator(dense.reshape(*form.shape[:-1], columns * len(monomials)))
+        image = operator(gr.reshape(dense, (*form.shape[:-1], columns * len(monomials))))
         shape = (*image.shape[:-1], columns)
         image = gr.reshape(image, (*shape, len(monomials)))
         codes = monomials.reshape(*[1] * len(shape), -1)

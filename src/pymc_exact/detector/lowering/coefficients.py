@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
+import pymc_exact.detector.graph as gr
 from pymc_exact.detector.distributions.conjugate import Statistic
 from pymc_exact.detector.graph import Expr, Program, Value, substituted, symbolic, unmoved
 from pymc_exact.detector.graph.moves import Move
 from pymc_exact.gaussian.stacked import log_scale
-from pymc_exact.utils.arrays import Array, distinct_pairs
+from pymc_exact.utils.arrays import Array, distinct, distinct_pairs
 
 DERIVED: dict[str, Callable[..., Array]] = {
     "product": np.multiply,
@@ -20,6 +21,15 @@ DERIVED: dict[str, Callable[..., Array]] = {
     "negative": lambda value, _: -value,
     "log": lambda value, _: log_scale(value),
 }
+
+_STEPS: dict[str, Callable[[Value, Value], Value]] = {
+    "product": gr.multiply,
+    "masked": lambda value, mask: gr.where(mask, value, np.zeros(())),
+    "reciprocal": lambda value, _: gr.divide(np.ones(()), value),
+    "negative": lambda value, _: gr.negative(value),
+    "log": lambda value, _: gr.log_scale(value),
+}
+"""The same, on expressions."""
 
 _REMEMBERED = 4096  # coefficients, up to which repeats are recognised by hashing
 
@@ -105,6 +115,22 @@ class Coefficients:
         if run.kind == "source":
             return run.kind, run.operands[0], offset
         return run.kind, int(run.operands[0][offset]), int(run.operands[1][offset])
+
+    def expression(self, ids: Array) -> Value:
+        """Some coefficients, which are sorted, as one flat expression."""
+        which, parts = np.searchsorted([run.start for run in self.runs], ids, side="right") - 1, []
+        for k in np.unique(which).tolist():
+            run = self.runs[k]
+            offsets = ids[which == k] - run.start
+            if k < 0:
+                parts.append(np.ones(1))
+            elif run.kind == "source":
+                parts.append(gr.gather([run.operands[0]], offsets))
+            else:
+                listed = [distinct(operand[offsets]) for operand in run.operands]
+                operands = [gr.gather([self.expression(own)], at) for own, at in listed]
+                parts.append(_STEPS[run.kind](*operands))
+        return gr.concatenate(parts)
 
     def adopt(self, other: Coefficients, inputs: Mapping[str, Value] | None = None) -> Array:
         """Add all of another table's coefficients; return the place of each here.

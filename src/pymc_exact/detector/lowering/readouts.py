@@ -191,3 +191,9 @@ def some_of(quantity: Quantity, at: Array) -> Quantity:
         for p in (quantity.value, *quantity.parameters)
     )
     return Quantity(quantity.name, value, quantity.family, tuple(parameters))
+
+
+def fixed_rows(quantity: Quantity) -> Array:
+    """Whether each element is a known number, as the past of a forecast series is."""
+    sources, at = gr.unmoved(quantity.value)
+    return np.repeat([not gr.symbolic(s) for s in sources], [s.size for s in sources])[at.ravel()]

@@ -6,13 +6,11 @@ from typing import Any
 import numpy as np
 
 import pymc_exact.detector.graph as gr
+from pymc_exact.detector.distributions.responses import Sampler
 from pymc_exact.detector.graph import Program, Value, elements
 from pymc_exact.detector.lowering.plan import Plan
 from pymc_exact.utils import parallel
 from pymc_exact.utils.arrays import Array
-
-type Sampler = Callable[[dict[str, Array], int, np.random.Generator], Array]
-"""Draws a further input, given the values so far and how many there are of each."""
 
 _BATCH = 2**20  # numbers in one step of a program
 _FEW_UNITS = 256  # scalars that one element may depend on, if only their units are to be drawn

@@ -1,6 +1,7 @@
 """Extending a fit to new groups or time steps, which have a prior but no data."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,13 +11,17 @@ from pytensor.graph.traversal import ancestors
 import pymc_exact.detector.graph as gr
 from pymc_exact.detector.analysis import reindex, relabelling
 from pymc_exact.detector.compiled import CompiledModel
+from pymc_exact.detector.distributions import gaussian, likelihood
+from pymc_exact.detector.distributions.gaussian import Noise
 from pymc_exact.detector.factor_graph import FactorGraph
 from pymc_exact.detector.graph import Value
 from pymc_exact.detector.lowering.joint import Joint
 from pymc_exact.detector.lowering.rows import Layout
-from pymc_exact.errors import InvalidModelError, UnsupportedModelError, quoted
+from pymc_exact.errors import InvalidModelError, SolveError, UnsupportedModelError, quoted
 from pymc_exact.gaussian.terms import GaussianFactor
 from pymc_exact.utils.arrays import Array
+
+_SAME = 1e-6  # of the largest entry, within which two Cholesky factors differ only by rounding
 
 type Probes = Callable[[], dict[str, Array]]
 """Gives a few likely values of every variable that is not Gaussian."""
@@ -35,7 +40,9 @@ def extend(
     moved, picked = reindex.positions(fitted, whole), reindex.positions(asked, whole)
     if moved or touched:
         reindex.require_growable(fitted, whole, moved)
-        model = _enlarged(model, whole, moved, touched, probes())
+        values = probes()
+        same = None if picked else _with_later_rows(model, whole, moved, data, values)
+        model = same or _enlarged(model, whole, moved, touched, values)
     inputs = model.unknowns
     return model, inputs | {k: gr.gather([inputs[k]], at) for k, at in picked.items()}
 
@@ -93,20 +100,78 @@ def _enlarged(
 
     new = CompiledModel(whole, carried, model.streamed)
     new.structure.require()
-    count, larger = max([len(v) for v in values.values()], default=1), dict(values)
-    for name in moved.keys() & values.keys():
-        larger[name] = np.repeat(new.plan.typical[name], count, axis=0).astype(values[name].dtype)
-        larger[name].reshape(count, -1)[:, moved[name].ravel()] = values[name].reshape(count, -1)
-    before = _fitted_density(old, values, count, {})
-    if not np.allclose(
-        before, _fitted_density(new.joint, larger, count, moved), rtol=1e-12, atol=1e-4
-    ):
+    if not _keeps_posterior(model, new, moved, values):
         raise UnsupportedModelError(
             f"The new values for {quoted([*touched, *moved])} change the prior of unknowns "
             "that are already fitted, or give the new ones no proper prior. Keep the fitted "
             "entries as they were, or declare the new elements before fitting."
         )
     return new
+
+
+def _keeps_posterior(
+    old: CompiledModel, new: CompiledModel, moved: dict[str, Array], values: dict[str, Array]
+) -> bool:
+    """Whether the fitted hyperparameters have the same density, at some values of them."""
+    count, larger = max([len(v) for v in values.values()], default=1), dict(values)
+    for name in moved.keys() & values.keys():
+        larger[name] = np.repeat(new.plan.typical[name], count, axis=0).astype(values[name].dtype)
+        larger[name].reshape(count, -1)[:, moved[name].ravel()] = values[name].reshape(count, -1)
+    before = _fitted_density(old.joint, values, count, {})
+    return np.allclose(before, _fitted_density(new.joint, larger, count, moved), 1e-12, 1e-4)
+
+
+def _with_later_rows(
+    model: CompiledModel,
+    whole: FactorGraph,
+    moved: dict[str, Array],
+    data: Mapping[str, Any],
+    values: dict[str, Array],
+) -> CompiledModel | None:
+    """The longer model with its later responses missing, which keeps a running sum sparse.
+
+    None unless the model has one, and the data only add rows to those that it still holds.
+    """
+    fitted, old, new = model.graph, model.snapshot, whole.snapshot
+    plain = not (
+        old.potentials or old.relabelled(new)[1] or fitted.predictors.intersection(old.observed)
+    )
+    extends = all(relabelling.starts_with(new.value_of(k), old.value_of(k)) for k in data)
+    if not (model.joint.layout.affine.jacobians and plain and extends):
+        return None
+    with suppress(SolveError, ValueError, IndexError):  # the general route then says what is wrong
+        densities = list(whole.like(fitted, [(rv, "prior") for rv in old.free]).densities)
+        for rv, density in zip(old.observed, fitted.densities[len(old.free) :], strict=True):
+            noise, y = gaussian.noise(whole.tracer, rv), fitted.response(rv)
+            if noise is None or noise.correlated or density.power != 1:
+                return None
+            relabelling.require_same_past(rv, fitted, model.plan.typical, whole)
+            shape = np.broadcast_shapes(noise.mean.shape, noise.scale.shape)
+            margins = [(0, max(n - m, 0)) for n, m in zip(shape, y.shape, strict=True)]
+            padded, kept = np.pad(y, margins), np.pad(np.ones(y.shape, bool), margins)
+            densities.append(likelihood.partial(whole.tracer, density, rv, padded, kept))
+        longer = CompiledModel(whole.with_densities(densities, fitted.proof))
+        if not longer.structure.obstacles and _keeps_posterior(model, longer, moved, values):
+            return longer
+    return None
+
+
+def require_same_process(
+    model: CompiledModel, rv: Variable, longer: Noise, values: dict[str, Array]
+) -> None:
+    """Refuse unless the fitted points keep their mean and covariance beside the new ones."""
+    fitted, rng = gaussian.noise(model.graph.tracer, rv), np.random.default_rng(0)
+    assert fitted
+    count = max([len(v) for v in values.values()], default=1)
+    program = gr.Program([fitted.mean, longer.mean, fitted.scale, longer.scale])
+    at_random = {node.info: rng.standard_normal((count, *node.shape)) for node in program.inputs}
+    found = program(at_random | values, count)
+    if not all(relabelling.starts_with(found[k + 1], found[k], _SAME) for k in (0, 2)):
+        raise UnsupportedModelError(
+            f"'{rv.name}' cannot be predicted at new points, because they change the mean or the "
+            "covariance of the fitted ones. Centre and scale the inputs before they enter the "
+            "model, and give each point its own row of every container."
+        )
 
 
 def _fitted_density(

@@ -5,13 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 from pytensor.graph.basic import Variable
-from pytensor.graph.traversal import ancestors
 
 import pymc_exact.detector.graph as gr
 from pymc_exact.blocks.conjugate import log_rising
 from pymc_exact.blocks.families import LEFT_OUT
 from pymc_exact.detector.compiled import CompiledModel
-from pymc_exact.detector.distributions import gaussian, likelihood
+from pymc_exact.detector.distributions import gaussian, likelihood, series
 from pymc_exact.detector.distributions.base import Density
 from pymc_exact.detector.distributions.conjugate import Likelihood
 from pymc_exact.detector.factor_graph import FactorGraph
@@ -25,7 +24,7 @@ _RISING = gr.Function("a rising factorial", log_rising)
 
 
 @dataclass(frozen=True)
-class _Terms:
+class Terms:
     """Given x, θ and the other units, an observation's log density is base - white² / 2."""
 
     white: Value
@@ -37,31 +36,17 @@ class Observations:
 
     def __init__(self, model: CompiledModel, plan: Plan) -> None:
         self.graph, self.plan = model.graph, plan
-        self.variables, snapshot = model.snapshot.observed, model.snapshot
+        self.variables = model.snapshot.observed
         if not self.variables:
             raise InvalidModelError("The model has no observed variable to leave out.")
         self.densities = {density.name: density for density in self.graph.densities}
-        given = self.graph.tracer.given
-        inputs = [v for var in (*given, *snapshot.potentials) for v in var.owner.inputs]
-        predictors = set(ancestors(inputs, given))
-        self.shapes = {rv.name: self._shape(rv, rv in predictors) for rv in self.variables}
+        self.shapes = {
+            rv.name: shape_of_terms(self.graph, rv, self.densities[rv.name], "loo()")
+            for rv in self.variables
+        }
         ends = np.cumsum([0] + [int(np.prod(shape)) for shape in self.shapes.values()])
         self.places = list(itertools.starmap(slice, itertools.pairwise(ends)))
         self.count = int(ends[-1])
-
-    def _shape(self, rv: Variable, is_predictor: bool) -> Shape:
-        """That of the response, less the axes of a vector that is not Gaussian."""
-        density, shape = self.densities[rv.name], self.graph.response(rv).shape
-        terms = density.opaque + density.general
-        single = len(terms) == len(density.demands()) == 1
-        pointwise = single and (
-            terms[0].shape == shape or (density.opaque and terms[0].shape == shape[:-1])
-        )
-        if pointwise and not is_predictor and density.power == 1:
-            return terms[0].shape
-        if is_predictor or density.power != 1 or not gaussian.noise(self.graph.tracer, rv):
-            raise _not_covered(density, is_predictor)
-        return shape
 
     def quantities(self, codes: Array | None) -> list[tuple[Quantity, Array]]:
         """Terms under the family `LEFT_OUT`, and the unit that each is part of.
@@ -71,11 +56,11 @@ class Observations:
         found, conjugate = [], []
         for rv, at in zip(self.variables, self.places, strict=True):
             units = np.arange(at.start, at.stop) if codes is None else codes[at]
-            terms = self.graph.conjugate_terms(rv) if self.densities[rv.name].statistics else None
-            if terms and all(v.info in self.plan.conjugates for v in terms.variables):
-                conjugate.append((terms, units))
+            pair = self.graph.conjugate_terms(rv) if self.densities[rv.name].statistics else None
+            if pair and all(v.info in self.plan.conjugates for v in pair.variables):
+                conjugate.append((pair, units))
                 continue
-            own = _terms(self.graph, rv, self.densities[rv.name], None if codes is None else units)
+            own = terms(self.graph, rv, self.densities[rv.name], None if codes is None else units)
             white, base = (
                 gr.reshape(gr.broadcast(v, self.shapes[rv.name]), [-1])
                 for v in (own.white, own.base)
@@ -136,15 +121,37 @@ class Observations:
         graph, found = self.graph, dict(self.densities)
         for rv, at in zip(self.variables, self.places, strict=True):
             if not (kept := ~removed[at].reshape(self.shapes[rv.name])).all():
-                whole = found[rv.name]
-                found[rv.name] = likelihood.partial(
-                    graph.tracer, whole, rv, graph.response(rv), kept
-                )
-                if whole.statistics and (terms := graph.conjugate_terms(rv)):
-                    found[rv.name].statistics = terms.statistics(
-                        kept.reshape(kept.shape + (1,) * (terms.constant.ndim - kept.ndim))
-                    )
+                found[rv.name] = partial(graph, rv, found[rv.name], kept)
         return CompiledModel(graph.with_densities(list(found.values()), graph.proof))
+
+
+def shape_of_terms(graph: FactorGraph, rv: Variable, density: Density, method: str) -> Shape:
+    """That of the response, less the axes of a vector that is not Gaussian."""
+    shape, own = graph.response(rv).shape, density.opaque + density.general
+    if rv in graph.predictors:
+        raise _not_covered(density, method, "is also a predictor")
+    if density.power != 1:
+        raise _not_covered(density, method, "has total_size")
+    single = len(own) == len(density.demands()) == 1 and series.time_axis(rv) is None
+    if single and (own[0].shape == shape or (density.opaque and own[0].shape == shape[:-1])):
+        return own[0].shape
+    if series.time_axis(rv) is not None:
+        raise UnsupportedModelError(
+            f"'{rv.name}' is a time series, whose later values depend on each one that loo() "
+            "would leave out. Use lfo(start), which leaves out the future."
+        )
+    if not gaussian.noise(graph.tracer, rv):
+        raise _not_covered(density, method)
+    return shape
+
+
+def partial(graph: FactorGraph, rv: Variable, whole: Density, kept: Array) -> Density:
+    """The density of only some of a response's values, with any sufficient statistics."""
+    density = likelihood.partial(graph.tracer, whole, rv, graph.response(rv), kept)
+    if whole.statistics and (pair := graph.conjugate_terms(rv)):
+        margins = (1,) * (pair.constant.ndim - kept.ndim)
+        density.statistics = pair.statistics(kept.reshape(kept.shape + margins))
+    return density
 
 
 def summed(
@@ -169,15 +176,14 @@ def summed(
     return [(Quantity("groups", base, LEFT_OUT, (np.zeros(()), None, base, gain)), units)]
 
 
-def _not_covered(density: Density, is_predictor: bool = False) -> UnsupportedModelError:
-    why = "has total_size" if density.power != 1 else f"has the distribution {density.family}"
+def _not_covered(density: Density, method: str = "loo()", why: str = "") -> UnsupportedModelError:
     return UnsupportedModelError(
-        f"'{density.name}' {'is also a predictor' if is_predictor else why}, so leaving out one "
-        "of its values is not covered by loo(). Compare models by log_evidence()."
+        f"'{density.name}' {why or f'has the distribution {density.family}'}, so leaving out one "
+        f"of its values is not covered by {method}. Compare models by log_evidence()."
     )
 
 
-def _of_quadratic(graph: FactorGraph, density: Density, term: Value) -> _Terms:
+def _of_quadratic(graph: FactorGraph, density: Density, term: Value) -> Terms:
     """A custom density, if it is a weighted square for each observation."""
     products = quadratic.split(term, graph.proof.gaussian).products
     if (
@@ -189,23 +195,23 @@ def _of_quadratic(graph: FactorGraph, density: Density, term: Value) -> _Terms:
     weight, residual, _ = products[0]
     white = gr.multiply(residual, gr.sqrt(gr.multiply(weight, -2.0)))
     zeros = {k: np.zeros(graph.unknowns[k].value.shape) for k in graph.names(graph.proof.gaussian)}
-    return _Terms(white, *gr.substituted([gr.add(term, gr.multiply(gr.square(white), 0.5))], zeros))
+    return Terms(white, *gr.substituted([gr.add(term, gr.multiply(gr.square(white), 0.5))], zeros))
 
 
-def _terms(graph: FactorGraph, rv: Variable, density: Density, codes: Array | None) -> _Terms:
+def terms(graph: FactorGraph, rv: Variable, density: Density, codes: Array | None) -> Terms:
     y, noise = graph.response(rv), gaussian.noise(graph.tracer, rv)
     if noise is None:
         (term,) = elements.with_local_checks(density.opaque + density.general)
         return (
             _of_quadratic(graph, density, term)
             if gr.deps(term) & graph.proof.gaussian
-            else _Terms(np.zeros(()), term)
+            else Terms(np.zeros(()), term)
         )
     base = -LOG_2PI / 2 - (np.log(y) if noise.logarithmic else np.zeros(()))
     residual = gr.subtract(noise.mean, np.log(y) if noise.logarithmic else y)
     if not noise.correlated:
         base = gr.subtract(base, gr.log(noise.scale))
-        return _Terms(gr.divide(residual, noise.scale), gr.broadcast(base, y.shape))
+        return Terms(gr.divide(residual, noise.scale), gr.broadcast(base, y.shape))
 
     # With precision P, the rows left out have precision P_gg and residual P_gg⁻¹(P r)_g.
     inverse = gr.solve_lower(noise.scale, np.eye(y.shape[-1]))
@@ -219,4 +225,4 @@ def _terms(graph: FactorGraph, rv: Variable, density: Density, codes: Array | No
         together = codes[..., :, None] == codes[..., None, :]
         lower = gr.cholesky(gr.where(together, precision, np.zeros(())))
         root, white = gr.diagonal(lower), gr.reshape(gr.solve_lower(lower, pulled), y.shape)
-    return _Terms(white, gr.broadcast(gr.add(base, gr.log(root)), y.shape))
+    return Terms(white, gr.broadcast(gr.add(base, gr.log(root)), y.shape))

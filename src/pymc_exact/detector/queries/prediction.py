@@ -1,6 +1,7 @@
 """A model's observed variables and Deterministics, read again at new data."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,15 +13,14 @@ import pymc_exact.detector.graph as gr
 from pymc_exact.detector import named_dims
 from pymc_exact.detector.analysis import relabelling
 from pymc_exact.detector.compiled import CompiledModel
-from pymc_exact.detector.distributions import likelihood
+from pymc_exact.detector.distributions import gaussian, likelihood, series
+from pymc_exact.detector.distributions.responses import Responses, Sampler
 from pymc_exact.detector.factor_graph import FactorGraph, blaming
 from pymc_exact.detector.graph import Program, Value
 from pymc_exact.detector.lowering.readouts import Quantity
-from pymc_exact.detector.queries import extension
-from pymc_exact.detector.queries.evaluation import Sampler
+from pymc_exact.detector.queries import extension, feedback
 from pymc_exact.detector.trace import Tracer, is_random
-from pymc_exact.errors import InvalidModelError, SolveError, quoted
-from pymc_exact.utils.arrays import Array
+from pymc_exact.errors import InvalidModelError, SolveError, UnsupportedModelError, quoted
 
 
 class Prediction:
@@ -32,7 +32,10 @@ class Prediction:
         data: Any,
         coords: Mapping[str, Any] | None,
         probes: extension.Probes,
+        processes: bool = False,
     ) -> None:
+        """With `processes`, the data are a Gaussian process's fitted points and then new ones."""
+        self._probes, self._processes = probes, processes
         self._fitted, self._data = fitted, fitted.snapshot.columns(data)
         self.snapshot = snapshot = fitted.snapshot.with_data(self._data, coords)
         self._graph = graph = FactorGraph(snapshot)
@@ -41,6 +44,10 @@ class Prediction:
         """The fitted model, or one that also has the new groups or time steps."""
 
         self._tracer = Tracer(snapshot.shared)
+        if self.model.graph.tracer is graph.tracer and self.model.joint.layout.affine.jacobians:
+            # The same steps have the same sparse forms.
+            known = graph.tracer.known
+            self._tracer.known.update({v: known[v] for v in known.keys() - snapshot.observed})
         self._tracer.known.update(
             {graph.unknowns[name].rv: value for name, value in inputs.items()}
         )
@@ -57,14 +64,17 @@ class Prediction:
         self._affected = affected or list(self.variables)
         self.main = [k for k in self._affected if k in fitted.observed] or self._affected
         """The names that a summary covers by default."""
-        self._responses: dict[str, likelihood.Response] = {}
+        self.dimensions, self._responses = snapshot.dimensions, Responses()
+        self.data = {name: snapshot.value_of(name) for name in self._data}
+        self._quantities: dict[str, Quantity] = {}
+        self._lagged = {
+            rv: found for rv in snapshot.observed if (found := feedback.find(snapshot, rv))
+        }
+        for found in self._lagged.values():
+            self._tracer.known[snapshot.data[found.container]] = found.series
         for rv in snapshot.observed:
-            if rv.name in self.main:
+            if rv.name in self.main or rv in self._lagged:
                 self._declare(rv)
-
-    @property
-    def data(self) -> dict[str, Array]:
-        return {name: self.snapshot.value_of(name) for name in self._data}
 
     @property
     def sampled(self) -> list[str]:
@@ -91,19 +101,71 @@ class Prediction:
                 "Deterministic is computed from it. Pass the predictors instead."
             )
 
-    def _declare(self, rv: Variable) -> Value:
+    def _declare(self, rv: Variable) -> Quantity:
         """Make an observed variable an input of its new shape, which can be drawn."""
-        tracer, snapshot = self._tracer, self.snapshot
-        if rv in tracer.known:
-            return tracer.known[rv]
-        self._prepare(rv.name)
-        with blaming(rv.name, "cannot be predicted at the new data"):
-            response = likelihood.response(tracer, rv)
-            shape, program = self._shape(rv, response.shape), Program(response.parameters)
-            ones = {node.info: np.ones((1, *node.shape)) for node in program.inputs}
-            example = program(ones | self.model.plan.typical, 1)
-            if response.noise and not response.noise.correlated and (example[1] <= 0).any():
-                raise ValueError("its scale must be positive")
+        if rv.name not in self._quantities:
+            self._prepare(rv.name)
+            with blaming(rv.name, "cannot be predicted at the new data"):
+                if rv in self._lagged:
+                    quantity = self._fed_back(rv, self._lagged[rv])
+                else:
+                    quantity = self._continued(rv) or self._replicated(rv)
+            self._quantities[rv.name], self._tracer.known[rv] = quantity, quantity.value
+        return self._quantities[rv.name]
+
+    def _replicated(self, rv: Variable) -> Quantity:
+        """A response that is independent of the fitted one, given the unknowns."""
+        response = likelihood.response(self._tracer, rv)
+        shape = self._shape(rv, response.shape)
+        self._require_valid(rv, response)
+        self._responses.add_plain(rv.name, response, shape)
+        return Quantity(rv.name, gr.variable(rv.name, shape, 0), response.family, response.summary)
+
+    def _continued(self, rv: Variable) -> Quantity | None:
+        """A series or a process: its fitted values, and later ones given those."""
+        axis, fitted = series.time_axis(rv), self._fitted.graph
+        noise = gaussian.noise(self._tracer, rv) if self._processes else None
+        if axis is not None:
+            length = len(self.snapshot.coords.get(self.snapshot.dims_of(rv.name)[axis], ()))
+        elif noise and noise.correlated:
+            axis, length = rv.ndim - 1, noise.scale.shape[-1]
+        else:
+            return None
+        if length <= (past := fitted.response(rv)).shape[axis]:
+            return None
+        if noise:
+            extension.require_same_process(self._fitted, rv, noise, self._probes())
+        response = series.future(self._tracer, rv, past, length)
+        shape = (*past.shape[:axis], length - past.shape[axis], *past.shape[axis + 1 :])
+        self._require_valid(rv, response)
+        self._responses.add_plain(rv.name, response, shape)
+        value, *summary = (
+            gr.concatenate([before, gr.broadcast(after, shape)], axis)
+            for before, after in zip(
+                (past, past, 0.0 * past),
+                (gr.variable(rv.name, shape, 0), *response.summary),
+                strict=False,
+            )
+        )
+        return Quantity(rv.name, value, response.family, tuple(summary))
+
+    def _fed_back(self, rv: Variable, found: feedback.Feedback) -> Quantity:
+        """A regression on its own lags. It is labelled like the container that holds it."""
+        response = likelihood.response(self._tracer, rv)
+        sampler = feedback.sampler(found, response, self._tracer(self.snapshot.values[rv]))
+        self._responses.add(rv.name, sampler, response.parameters)
+        dims = {**self.dimensions.dims, rv.name: tuple(self.snapshot.dims_of(found.container))}
+        self.dimensions = replace(self.dimensions, dims=dims)
+        return Quantity(rv.name, found.series, None, ())
+
+    def _require_valid(self, rv: Variable, response: likelihood.Response) -> None:
+        """Refuse new data at which a response has no distribution."""
+        snapshot, program = self.snapshot, Program(response.parameters)
+        ones = {node.info: np.ones((1, *node.shape)) for node in program.inputs}
+        example = program(ones | self.model.plan.typical, 1)
+        scipy = response.family and response.family.scipy
+        if response.noise and not response.noise.correlated and (example[1] <= 0).any():
+            raise ValueError("its scale must be positive")
         inputs = [k for k in self._data if snapshot.data[k] in self._uses[rv.name]]
         bad = [k for k in inputs if not np.isfinite(snapshot.value_of(k)).all()]
         # A bound may rightly be infinite, but a mean or a scale may not.
@@ -113,28 +175,25 @@ class Prediction:
                 quoted(bad) or f"what '{rv.name}' computes from {quoted(inputs) or 'the coords'}"
             )
             raise InvalidModelError(f"There is NaN or infinity in {where}. Drop those rows.")
-        self._responses[rv.name] = response
-        tracer.known[rv] = gr.variable(rv.name, shape, 0)
-        return tracer.known[rv]
+        if scipy and not gr.symbolic(first := response.summary[0]) and (first < 0).any():
+            raise ValueError("a count, a rate or a shape among its parameters is negative")
 
-    def samplers(self, names: Iterable[str]) -> dict[str, Sampler]:
-        """How to draw each response that some variables need, in order."""
-        needed = set[Variable]().union(*(self._uses[k] | {self.variables[k]} for k in names))
-
-        def sampler(name: str) -> Sampler:
-            response, shape = self._responses[name], self.value(name).shape
-            program = Program(response.parameters)
-            return lambda values, count, rng: response.draw(
-                rng, (count, *shape), program(values, count)
-            )
-
-        return {rv.name: sampler(rv.name) for rv in self.snapshot.observed if rv in needed}
+    def samplers(self, values: Iterable[Value]) -> dict[str, Sampler]:
+        """How to draw each response that some values need, in order."""
+        return self._responses.samplers(values)
 
     def quantity(self, name: str) -> Quantity:
-        value = self.value(name)
-        if response := self._responses.get(name):
-            return Quantity(name, value, response.family, response.summary)
-        return Quantity.of(name, value)
+        var = self.variables[name]
+        if var in self.snapshot.observed:
+            return self._declare(var)
+        self._prepare(name)
+        if generated := self._uses[name].intersection(self.snapshot.generated):
+            raise UnsupportedModelError(
+                f"'{name}' is computed from {quoted(rv.name for rv in generated)}, which has no "
+                "data and is not predicted. Predict the observed variable instead."
+            )
+        with blaming(name, "cannot be predicted at the new data"):
+            return Quantity.of(name, self._tracer(var))
 
     def _prepare(self, name: str) -> None:
         """Check a variable's containers, and declare the responses that it is built on."""
@@ -146,8 +205,8 @@ class Prediction:
                 f"Predicting '{name}' also needs new values for {quoted(stale)}."
             )
         var, fitted = self.variables[name], self._fitted.snapshot
-        relabelling.require_pointwise(var, used, snapshot, self._data)
-        relabelling.require_meaning(var, fitted, snapshot, self._data)
+        if not self._processes:
+            relabelling.require_meaning(var, fitted, snapshot, self._data)
         relabelling.require_same_past(
             var, self._fitted.graph, self._fitted.plan.typical, self._graph
         )
@@ -180,14 +239,6 @@ class Prediction:
             for var in tensors
         )
 
-    def value(self, name: str) -> Value:
-        var = self.variables[name]
-        if var in self.snapshot.observed:
-            return self._declare(var)
-        self._prepare(name)
-        with blaming(name, "cannot be predicted at the new data"):
-            return self._tracer(var)
-
     def _is_usable(self, name: str) -> bool:
         """Whether a Deterministic can be computed, and without a response that is stale."""
         snapshot = self.snapshot
@@ -199,7 +250,7 @@ class Prediction:
         ):
             return False
         try:
-            self.value(name)
+            self.quantity(name)
         except SolveError:
             return False
         return True
