@@ -79,7 +79,7 @@ def test_rival_coefficients_under_heavy_tails_keep_both_explanations():
 
 
 def orthogonal(count, prior):
-    """With a known noise and orthogonal predictors, each coefficient is a one-dimensional integral."""
+    """With known noise and orthogonal predictors, each coefficient is integrated by itself."""
     design = 3 * np.linalg.qr(noise(count + 20, count))[0]
     y = design @ (noise(count, seed=1) * (np.arange(count) % 3 == 0)) + noise(count + 20, seed=2)
     with pm.Model() as model:

@@ -14,6 +14,7 @@ from pymc_exact.quadrature.types import Nodes, log_sum
 from pymc_exact.utils.arrays import Array
 
 _LARGEST_BOX = 2**24
+_HIGH_PASS = 6  # the order of differences that leave only what alternates from node to node
 
 
 class Map(Protocol):
@@ -50,6 +51,11 @@ class Grid(ABC):
     @property
     def misfit(self) -> float:
         """How far the first and second moments of `density` are from the rule's."""
+        return 0.0
+
+    @property
+    def aliasing(self) -> float:
+        """The share of the mass that varies too fast for `density` to follow between nodes."""
         return 0.0
 
     @abstractmethod
@@ -142,10 +148,21 @@ class Trapezoid(Grid):
         self.axes = [np.arange(a, b + 1) * spacing for a, b in zip(first, last, strict=True)]
         self.bounds = [(z[0] - spacing / 2, z[-1] + spacing / 2) for z in self.axes]
 
-    def density(self, axes: Sequence[Array], state: int | None) -> Array:
+    def _root(self, state: int | None) -> Array:
+        """The square root of the density at the nodes."""
         values = log_sum(self.values, 1) if state is None else self.values[:, state]
         root = np.zeros([len(z) for z in self.axes])
         root[self.cells] = np.exp((values - values.max()) / 2)
+        return root
+
+    @cached_property
+    def aliasing(self) -> float:
+        root = np.pad(self._root(None), _HIGH_PASS)
+        fast = [np.square(np.diff(root, _HIGH_PASS, axis)).sum() for axis in range(root.ndim)]
+        return float(sum(fast) / 4**_HIGH_PASS / np.square(root).sum())
+
+    def density(self, axes: Sequence[Array], state: int | None) -> Array:
+        root = self._root(state)
         # Sinc interpolation is as accurate as the rule, and a square is never negative.
         gaps = [(z[:, None] - at) / self.spacing for z, at in zip(axes, self.axes, strict=True)]
         nearest = np.ix_(*[np.abs(gap).argmin(axis=1) for gap in gaps])

@@ -40,6 +40,8 @@ _SECONDS = 120.0  # that a Sobol rule may be projected to take; it is given up a
 _PATIENCE = 4.0  # seconds, after which the projection is believed
 _FEWEST_EFFECTIVE = 300, 20_000  # nodes, for the scatter to be believed: smooth, and with jumps
 _MARGIN = 1.25  # of the tolerance that a refusal names, over the error that was reached
+_ALIASING = 0.1  # of the tolerance
+_RESOLVING_STEPS = 4
 _MISFIT = 2e-3, 1e-2  # of a grid's interpolant, in sds: on up to three axes, and on more
 
 FINE_TOLERANCE, COARSE_TOLERANCE = 1e-3, 1e-2
@@ -432,9 +434,21 @@ class Integrator:
         return stage.rule.log_total
 
     @cached_property
+    def resolved(self) -> Stage:
+        """A grid that can be interpolated. A thin arm may be integrated well before it can."""
+        stage = self.settled[0]
+        for _ in range(_RESOLVING_STEPS if self.density.smooth else 0):
+            masses = [np.exp(grid.rule.log_total - stage.rule.log_total) for grid in stage.grids]
+            aliasing = np.dot(masses, [grid.aliasing for grid in stage.grids])
+            if aliasing <= _ALIASING * self.tolerance:
+                break
+            stage = self.stage(replace(stage.level, size=stage.level.size * _FINER)) or stage
+        return stage
+
+    @cached_property
     def detailed(self) -> Stage:
         """A finer stage if one is cheap, since a density needs more nodes than a moment."""
-        stage, size = self.settled[0], self.density.dimension
+        stage, size = self.resolved, self.density.dimension
         if size >= GRID_AXES or self.density.inner:
             return stage
         family = stage.level.family if stage.level.grows else Rule.TRAPEZOID

@@ -23,7 +23,7 @@ def parts(integrator: Integrator, stage: Stage) -> Iterator[tuple[Grid, int | No
 
 
 def _placed(integrator: Integrator, choice: Array, uniforms: Array) -> tuple[Array, Array]:
-    listed = list(parts(integrator, integrator.settled[0]))
+    listed = list(parts(integrator, integrator.resolved))
     levels = np.cumsum([mass for *_, mass in listed])
     chosen = levels.searchsorted(choice * levels[-1])
     u, state = np.empty((len(choice), integrator.density.dimension)), np.empty_like(chosen)

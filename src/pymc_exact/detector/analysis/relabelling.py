@@ -1,6 +1,6 @@
 """Whether a model keeps its meaning when a dimension of the unknowns changes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -126,8 +126,7 @@ def starts_with(whole: Array, part: Array, slack: float = 0.0) -> bool:
 
 def require_next_steps(whole: Snapshot, dim: str, fitted: int) -> None:
     """Along a walk, new labels that are listed without the fitted ones must plainly follow on."""
-    labels = pd.Index(whole.coords[dim], tupleize_cols=False)
-    if len(labels) == fitted or _evenly_spaced(labels):
+    if len(whole.coords[dim]) == fitted or evenly_spaced(whole.coords[dim]):
         return
     wording = (
         f"The new labels of '{dim}' may skip steps of '{{}}', and",
@@ -144,7 +143,9 @@ def require_next_steps(whole: Snapshot, dim: str, fitted: int) -> None:
             AxisSeparability(whole, [dim], wording=wording).check_parameters(rv, with_values=True)
 
 
-def _evenly_spaced(labels: pd.Index) -> bool:
+def evenly_spaced(coord: Sequence[Any]) -> bool:
+    """Whether some labels are numbers or dates at regular steps."""
+    labels = pd.Index(coord, tupleize_cols=False)
     if isinstance(labels, pd.PeriodIndex):
         labels = labels.to_timestamp()
     if len(labels) > 2 and labels.inferred_type in ("date", "datetime", "datetime64"):

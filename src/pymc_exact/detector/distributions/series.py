@@ -27,7 +27,7 @@ def time_axis(rv: Variable) -> int | None:
 
 def _autoregression(tracer: Tracer, rv: Any) -> tuple[Value, Value, Value]:
     """The constant, the coefficients and the sd, each with a last axis."""
-    rho, sigma = (gr.to_float(tracer(var)) for var in rv.owner.inputs[:2])
+    rho, sigma = map(tracer, rv.owner.inputs[:2])
     first = int(rv.owner.op.constant_term)
     constant = gr.index(rho, np.s_[..., :1]) if first else np.zeros(1)
     lags = gr.index(rho, np.s_[..., first : first + rv.owner.op.ar_order])
@@ -105,7 +105,7 @@ def _of_walk(tracer: Tracer, rv: Variable, past: Array, length: int) -> Response
         return value if value.shape[0] == 1 else gr.index(value, np.s_[count - 1 :])
 
     def accumulated(value: Value) -> Value:
-        sums = gr.cumsum(gr.moveaxis(gr.broadcast(gr.to_float(later(value)), shape), 0, -1))
+        sums = gr.cumsum(gr.moveaxis(gr.broadcast(later(value), shape), 0, -1))
         return gr.moveaxis(sums, -1, axis)
 
     def draw(rng: np.random.Generator, size: Shape, given: list[Array]) -> Array:

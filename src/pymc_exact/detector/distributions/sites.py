@@ -47,7 +47,9 @@ _PRIORS: dict[type, Callable[..., SitePrior | None]] = {
     random.CauchyRV: lambda *given: SitePrior(Kind.STUDENT, *given),
     random.HalfNormalRV: lambda low, scale: SitePrior(Kind.NORMAL, low, scale, low),
     random.ExponentialRV: lambda scale: SitePrior(Kind.EXPONENTIAL, 0.0, scale, 0.0),
-    random.UniformRV: lambda a, b: SitePrior(Kind.POWER, a, gr.subtract(b, a), a, b),
+    random.UniformRV: lambda a, b: SitePrior(
+        Kind.POWER, a, gr.subtract(gr.multiply(b, 1.0), a), a, b
+    ),
     random.DirichletRV: _dirichlet,
     continuous.TruncatedNormalRV: lambda *given: SitePrior(Kind.NORMAL, *given),
     continuous.HalfStudentTRV: lambda nu, scale: SitePrior(Kind.STUDENT, 0.0, scale, 0.0, shape=nu),
@@ -62,7 +64,7 @@ def site_prior(tracer: Tracer, rv: Variable) -> SitePrior | None:
     base = op.base_rv_op if type(op) is TruncatedRV else op
     if type(base) not in _PRIORS or (base.ndim_supp and axes[-1] != rv.ndim - 1):
         return None
-    given = [gr.to_float(tracer(var)) for var in plain.owner.inputs[2:]]  # after rng and size
+    given = list(map(tracer, plain.owner.inputs[2:]))  # after rng and size
     prior = _PRIORS[type(base)](*(given if base is op else given[:-2]))
     if prior and base is not op:
         if prior.kind == Kind.LAPLACE or symbolic(*given[-2:], prior.low, prior.high):

@@ -24,6 +24,7 @@ from pymc_exact.detector.graph.expr import (
 )
 from pymc_exact.detector.graph.moves import Adjoints
 from pymc_exact.gaussian import stacked
+from pymc_exact.limits import MAX_COEFFICIENTS
 from pymc_exact.utils.arrays import Array, distinct
 
 _SHORT = 32  # terms of a sum of functions of θ that may each be a coefficient
@@ -76,6 +77,11 @@ class Batched(Primitive):
         return found, place * size + at % size
 
 
+def _is_regression(factors: Sequence[Value], inner: int) -> bool:
+    """Whether a product is of data and one vector of unknowns."""
+    return [value.size for value in factors if symbolic(value)] == [inner]
+
+
 class _Sum(Primitive):
     """`info` has the axes that are summed."""
 
@@ -88,7 +94,9 @@ class _Sum(Primitive):
         return node.args[0].size
 
     def worth_following(self, node: Expr) -> bool:
-        return bool(node.shape) and node.args[0].shape[node.info[0]] <= _SHORT
+        (x,), inner = node.args, node.args[0].shape[node.info[0]]
+        long = x.op is elementwise.multiply and _is_regression(x.args, inner)
+        return bool(node.shape) and inner <= (MAX_COEFFICIENTS if long else _SHORT)
 
     def form(self, node: Expr, affine: Any) -> Any:
         return affine.summed(node.args[0], node.info)
@@ -163,7 +171,8 @@ class _MatMul(Primitive):
         return node.size * (1 + 2 * node.args[0].shape[-1] / _FLOPS)
 
     def worth_following(self, node: Expr) -> bool:
-        return node.args[0].shape[-1] <= _SHORT
+        inner = node.args[0].shape[-1]
+        return inner <= (MAX_COEFFICIENTS if _is_regression(node.args, inner) else _SHORT)
 
     def form(self, node: Expr, affine: Any) -> Any:
         a, b = node.args

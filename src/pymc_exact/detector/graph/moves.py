@@ -10,11 +10,14 @@ import scipy.sparse
 
 from pymc_exact.detector.graph.black_boxes import opaque
 from pymc_exact.detector.graph.expr import JUMPS, SMOOTH, Expr, Pick, Primitive, Value, symbolic
+from pymc_exact.limits import MAX_COEFFICIENTS
 from pymc_exact.utils.arrays import Array, distinct
 
 type Adjoints = Iterator[tuple[Value, Value]]
 
-_SHORT_TABLE = 256  # elements that may all be coefficients, however few are looked up
+_SHORT_TABLE = (
+    MAX_COEFFICIENTS + 1
+)  # elements that may all be coefficients, however few are looked up
 
 
 class Move(Primitive):

@@ -97,7 +97,8 @@ def _with_known_family(plan: Plan, quantity: Quantity) -> tuple[Quantity, Array 
         return _as_conjugate(plan, quantity)
     if not gr.deps(first) & gaussian or (not quantity.family.scipy and is_linear(first, gaussian)):
         return quantity, None
-    exponent = argument_of(el.exp, first) if quantity.family is NORMAL and rest == [None] else None
+    plain = quantity.family is NORMAL and rest[0] is None
+    exponent = argument_of(el.exp, first) if plain else None
     if exponent is not None and is_linear(exponent, gaussian):
         return replace(quantity, family=LOGNORMAL, parameters=(exponent, None)), None
     return None

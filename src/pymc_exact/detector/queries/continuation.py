@@ -49,9 +49,12 @@ class Continuation(Prediction):
                 *old.coords[dim],
                 *(map(_Added, range(added)) if processes else coords[dim]),
             ]
+        if not (processes or relabelling.evenly_spaced(coords[str(dim)])):
+            raise UnsupportedModelError(
+                f"The new labels of '{dim}' may skip steps after the fitted ones. List the fitted "
+                "labels first, and then every step up to the last one wanted."
+            )
         super().__init__(fitted, data, coords, probes, processes)
-        if not processes:
-            relabelling.require_next_steps(self.snapshot, str(dim), len(old.coords[dim]))
         self.data = {name: asked.value_of(name) for name in axes}
         self.dimensions = Dimensions(self.dimensions.dims, asked.coords, asked.attributes)
 

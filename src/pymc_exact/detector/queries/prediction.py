@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
+from pytensor.tensor.random.basic import MvNormalRV
 from pytensor.tensor.random.op import RandomVariable
 
 import pymc_exact.detector.graph as gr
@@ -52,6 +53,10 @@ class Prediction:
             {graph.unknowns[name].rv: value for name, value in inputs.items()}
         )
         self.variables = {v.name: v for v in (*snapshot.observed, *snapshot.deterministics)}
+        if processes:  # a process that is not reparameterised is itself an unknown
+            self.variables |= {
+                rv.name: rv for rv in snapshot.free if type(rv.owner.op) is MvNormalRV
+            }
         self._uses = {name: self._inputs(var) for name, var in self.variables.items()}
         changed = {snapshot.data[name] for name in self._data}
         changed |= {
