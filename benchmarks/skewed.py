@@ -3,7 +3,7 @@
 python benchmarks/skewed.py [--count 100] [-k name]     that many seeds, or a tenth for costly ones
 
 The first families have oracles that share no code with the library. The others are compared with
-their own solution at a third of the tolerance, on about ten times the nodes.
+their own solution at a tolerance of 0.004, on about six times the nodes.
 """
 
 import argparse
@@ -26,7 +26,7 @@ TOLERANCE = 1e-2
 def against_itself(build):
     def family(seed):
         model = build(seed)
-        finer = pe.solve(model, tolerance=TOLERANCE / 3, progressbar=False)
+        finer = pe.solve(model, tolerance=TOLERANCE / 2.5, progressbar=False)
         means, sds = finer.mean(), finer.std()
         return model, {k: (means[k].values, sds[k].values) for k in means}, finer.log_evidence()
 

@@ -75,7 +75,7 @@ def driven_cycle(z, s):
     return pytensor.scan(step, [z], [pt.ones(())] * 3, [s], return_updates=False)[0]
 
 
-def in_panels(z, s):
+def in_groups(z, s):
     return (s * z.reshape((2, -1))).cumsum(axis=1).ravel() + z
 
 
@@ -87,7 +87,7 @@ def in_panels(z, s):
         second_order,
         damped_trend,
         driven_cycle,
-        in_panels,
+        in_groups,
         lambda z, s: s * (z - z.mean()),
     ],
 )
@@ -260,10 +260,10 @@ def test_a_car_determinant_next_to_its_bounds():
         assert_allclose(log_density(alpha), expected, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("lanes", [1, 3, 8, 19])
-def test_panels_match_dense_algebra(lanes, monkeypatch):
+@pytest.mark.parametrize("nodes", [1, 3, 8, 19])
+def test_supernodes_match_dense_algebra(nodes, monkeypatch):
     monkeypatch.setattr("pymc_exact.gaussian.sparse.ordering._divisions", lambda _: (200, 1690))
-    rng, size = np.random.default_rng(lanes), 12**3 + 2
+    rng, size = np.random.default_rng(nodes), 12**3 + 2
     line = scipy.sparse.diags_array([np.ones(11)] * 2, offsets=[-1, 1])
     links = scipy.sparse.kronsum(scipy.sparse.kronsum(line, line), line).toarray()
     links = np.pad(links, 1, constant_values=1)  # the constant, and an intercept
@@ -271,19 +271,19 @@ def test_panels_match_dense_algebra(lanes, monkeypatch):
     pattern = Pattern.covering(size, i, j)
     assert len(pattern.supernodes) > 10
 
-    every, values = np.arange(size), np.zeros((pattern.entries, lanes))
-    values[pattern.locate(i, j)] = rng.normal(size=(len(i), lanes))
-    values[pattern.diagonal] = rng.uniform(20, 30, (size, lanes))
+    every, values = np.arange(size), np.zeros((pattern.entries, nodes))
+    values[pattern.locate(i, j)] = rng.normal(size=(len(i), nodes))
+    values[pattern.diagonal] = rng.uniform(20, 30, (size, nodes))
     values[pattern.locate(every[[0, -1]], every[[0, -1]])] = 1e4
     given = values.copy()
     factor = Factor(pattern, values, given[pattern.diagonal])
-    for lane in {0, lanes - 1}:
-        matrix = np.diag(given[pattern.locate(every, every), lane])
-        matrix[i, j] = matrix[j, i] = given[pattern.locate(i, j), lane]
+    for node in {0, nodes - 1}:
+        matrix = np.diag(given[pattern.locate(every, every), node])
+        matrix[i, j] = matrix[j, i] = given[pattern.locate(i, j), node]
         covariance = np.pad(np.linalg.inv(matrix[1:, 1:]), (1, 0))
-        assert_allclose(factor.covariances(i, j)[:, lane], covariance[i, j], atol=1e-14)
-        assert_allclose(factor.covariances(every, every)[:, lane], covariance.diagonal())
-        assert_allclose(factor.mean()[1:, lane], -covariance[1:] @ matrix[0], atol=1e-13)
+        assert_allclose(factor.covariances(i, j)[:, node], covariance[i, j], atol=1e-14)
+        assert_allclose(factor.covariances(every, every)[:, node], covariance.diagonal())
+        assert_allclose(factor.mean()[1:, node], -covariance[1:] @ matrix[0], atol=1e-13)
 
 
 @pytest.mark.parametrize("decay", [0.5, 0.86, 0.95])

@@ -101,7 +101,7 @@ def _modes(plate: Plate, probes: Array) -> tuple[Laplace, Array]:
         at = probe, np.arange(shape[0])[:, None], which, np.arange(shape[2])
         new, taken = rivals[at], fresh[at]
         for own, first in zip(
-            vars(new).values(), (seeds.centre, seeds.root, seeds.value), strict=True
+            (new.centre, new.root, new.value), (seeds.centre, seeds.root, seeds.value), strict=True
         ):
             own[~taken] = first[:, 0][~taken]
         fresh[at], counts = False, counts + unmet
@@ -142,8 +142,8 @@ def _by_level(plate: Plate, probes: Array, allowed: float) -> list[Plate]:
 
     def totals(level: int) -> Array:
         def batch(at: slice) -> Array:
-            found = some.weighed(probes[at], level, modes[at])
-            return np.stack([found.log_total, found.doubt, found.loss])
+            found = some.nodes_at(probes[at], level, modes[at])
+            return np.stack([found.log_total, found.error, found.loss])
 
         return np.concatenate(some.in_batches(batch, len(probes), level), axis=1)
 

@@ -13,9 +13,9 @@ from pymc_exact.blocks.sites import SiteBlock
 from pymc_exact.quadrature.types import LogDensity, Terrain
 from pymc_exact.utils.arrays import Array
 
-_SOUND = 1e-2  # nats of error, within which a value shows roughly how high a point is
-_GARBAGE = 0.3  # and past which it shows nothing
-_HOPELESS = 300.0  # nats below the highest point, past which no accuracy is needed
+_SMALL_ERROR = 1e-2  # nats of error, within which a value shows roughly how high a point is
+_LARGEST_ERROR = 0.3  # and past which it shows nothing
+_IRRELEVANT_DEPTH = 300.0  # nats below the highest point, past which no accuracy is needed
 _UNDERSTATED = 1e3  # how far the estimate of a large error may fall short
 _NEAR_TOP = 5.0
 
@@ -67,18 +67,20 @@ class Part:
         value, error = self.log_marginal(theta, np.inf)
         if (error <= allowed).all():
             return value
-        sound = np.isfinite(value) & (error < _SOUND)
+        sound = np.isfinite(value) & (error < _SMALL_ERROR)
         highest = max(highest, value[sound].max(initial=-np.inf))
         depth = highest - value
         limits = allowed * np.exp(np.nan_to_num(depth / 2).clip(0, 8))
-        spoilt = ~(error <= limits) & ~(sound & (depth > _HOPELESS))
+        spoilt = ~(error <= limits) & ~(sound & (depth > _IRRELEVANT_DEPTH))
         # A large system is repaired far out only if there is trouble near the top as well.
         troubled = not sound.any() or (spoilt & (np.abs(depth) < _NEAR_TOP)).any()
         if self.plates or not (self.block.system.small or troubled):
-            spoilt &= depth < _HOPELESS + _UNDERSTATED * error
+            spoilt &= depth < _IRRELEVANT_DEPTH + _UNDERSTATED * error
         if spoilt.any() and (self.plates or not self.block.system.always_qr):
             value[spoilt], error[spoilt] = self.log_marginal(theta[spoilt], limits[spoilt])
-        usable = (error < _GARBAGE) | (value < highest - _HOPELESS) | (highest == -np.inf)
+        usable = (
+            (error < _LARGEST_ERROR) | (value < highest - _IRRELEVANT_DEPTH) | (highest == -np.inf)
+        )
         return np.where(usable, value, np.nan)
 
     def _natural(self, u: Array, state: Array) -> Array:

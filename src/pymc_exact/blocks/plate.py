@@ -8,7 +8,7 @@ copies), where a *component* is one mode in one state of the copy's discrete sca
 import functools
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -20,14 +20,14 @@ from pymc_exact.quadrature.copies import Laplace, Rule
 from pymc_exact.utils import parallel
 from pymc_exact.utils.arrays import EPS, Array, log_sum
 
-_BATCH = 2**18  # points times copies that are weighed at once
-_FREEDOM = 6  # of the Student-t shapes that share a density out between its modes
+_BATCH = 2**18  # points times copies that are nodes_at at once
+_DEGREES_OF_FREEDOM = 6  # of the Student-t shapes that share a density out between its modes
 _SUSPECT = 30  # times the error allowed, past which the rough estimate calls for a finer rule
 _REFINEMENTS = 2
 
 
 @dataclass(frozen=True)
-class Weighed:
+class WeightedNodes:
     """The nodes of every copy's rule at some θ."""
 
     rule: Rule
@@ -48,7 +48,7 @@ class Weighed:
         return np.nan_to_num(np.exp(self.log_weight - self.log_total[:, None, None]))
 
     @property
-    def doubt(self) -> Array:
+    def error(self) -> Array:
         """A rough relative error: the mass at the boundary, and what half the nodes would miss."""
         weight = self.weight.sum(axis=1)
         coarse = np.abs(self.rule.alternating @ weight).max(axis=1, initial=0)
@@ -76,6 +76,9 @@ class Plate(Block):
     error: float = 0.0
     """The measured error of the log marginal likelihood, summed over the copies."""
 
+    built: list[GaussianBlock] = field(default_factory=list)
+    """The block, once it is needed. Plates of the same copies share it."""
+
     def __len__(self) -> int:
         return len(self.units)
 
@@ -85,20 +88,26 @@ class Plate(Block):
             return self
         seeds = self.seeds and self.seeds[:, kept]
         return replace(
-            self, units=self.units[kept], local=self.local[kept], axes=self.axes[kept], seeds=seeds
+            self,
+            units=self.units[kept],
+            local=self.local[kept],
+            axes=self.axes[kept],
+            seeds=seeds,
+            built=[],
         )
 
     def changed(self, **changes: object) -> Plate:
         """The same copies, so the same block, under another rule."""
-        other = replace(self, **changes)  # type: ignore[arg-type]
-        if "block" in vars(self):
-            vars(other)["block"] = self.block
-        return other
+        return replace(self, **changes)  # type: ignore[arg-type]
 
-    @cached_property
+    @property
     def block(self) -> GaussianBlock:
         """The copies given their scalars too. Its points are θ and then each copy's scalars."""
-        return self.factors.block(self.units, np.append(self.shared, self.local), apart=True)
+        if not self.built:
+            self.built.append(
+                self.factors.block(self.units, np.append(self.shared, self.local), apart=True)
+            )
+        return self.built[0]
 
     @cached_property
     def dimension(self) -> int:
@@ -163,7 +172,7 @@ class Plate(Block):
             )
         return found.map(lambda a, _: a.reshape(len(theta), count, *a.shape[1:]))
 
-    def weighed(self, theta: Array, level: int, modes: Laplace | None = None) -> Weighed:
+    def nodes_at(self, theta: Array, level: int, modes: Laplace | None = None) -> WeightedNodes:
         rule = self.rule(level)
         assert self.seeds and rule
         modes = modes or self.located(theta, self.seeds)
@@ -179,15 +188,17 @@ class Plate(Block):
         # A copy that is narrower than the spacing of doubles has nodes that cannot be told apart.
         blurred = EPS * np.abs(modes.centre) / np.linalg.norm(modes.root, axis=-1)
         loss += np.nan_to_num(blurred).max(axis=(1, 3), initial=0)
-        return Weighed(rule, modes, u, np.where(log_weight < np.inf, log_weight, -np.inf), loss)
+        return WeightedNodes(
+            rule, modes, u, np.where(log_weight < np.inf, log_weight, -np.inf), loss
+        )
 
     def _log_shares(self, modes: Laplace, u: Array) -> Array:
         """Each mode's share of the density at its own nodes. A point's shares add up to one."""
         count, shares = self.components // len(self.states), np.empty(u.shape[:-1])
         for own in range(self.components):
             rivals = modes[:, own - own % count : own - own % count + count]
-            spread = np.log1p(rivals.squared_distance(u[:, own, None]) / _FREEDOM)
-            pulls = rivals.value[:, :, None] - (_FREEDOM + self.dimension) / 2 * spread
+            spread = np.log1p(rivals.squared_distance(u[:, own, None]) / _DEGREES_OF_FREEDOM)
+            pulls = rivals.value[:, :, None] - (_DEGREES_OF_FREEDOM + self.dimension) / 2 * spread
             shares[:, own] = pulls[:, own % count] - log_sum(pulls, 1)
         return shares
 
@@ -203,14 +214,14 @@ class Plate(Block):
         limits = _SUSPECT * np.broadcast_to(allowed, len(theta))
 
         def batch(at: slice) -> Array:
-            found = self.weighed(theta[at], self.level)
-            value, doubt = found.log_total.copy(), found.doubt
+            found = self.nodes_at(theta[at], self.level)
+            value, error = found.log_total.copy(), found.error
             for level in range(self.level + 2, self.level + 2 * _REFINEMENTS + 1, 2):
-                if not (self.rule(level) and (unsure := doubt.max(axis=1) > limits[at]).any()):
+                if not (self.rule(level) and (unsure := error.max(axis=1) > limits[at]).any()):
                     break
-                finer = self.weighed(theta[at][unsure], level, found.modes[unsure])
-                value[unsure], doubt[unsure] = finer.log_total, finer.doubt
-            return np.stack([value.T, (found.loss + doubt / (_SUSPECT * len(self))).T])
+                finer = self.nodes_at(theta[at][unsure], level, found.modes[unsure])
+                value[unsure], error[unsure] = finer.log_total, finer.error
+            return np.stack([value.T, (found.loss + error / (_SUSPECT * len(self))).T])
 
         value, error = np.concatenate(self.in_batches(batch, len(theta), self.level), axis=2)
         return value, error
@@ -237,9 +248,9 @@ class Plate(Block):
             for at in parallel.pieces(len(theta), batch)
         ])  # fmt: skip
 
-    def _cumulative(self, theta: Array, level: int) -> tuple[Weighed, Array]:
+    def _cumulative(self, theta: Array, level: int) -> tuple[WeightedNodes, Array]:
         """The nodes, and their running weights for each θ and copy, laid on one rising line."""
-        found = self._unconditional(level) if not theta.size else self.weighed(theta, level)
+        found = self._unconditional(level) if not theta.size else self.nodes_at(theta, level)
         weight = found.rule.sharpened(np.moveaxis(found.weight, -1, 1)).reshape(
             len(theta) * len(self), -1
         )
@@ -247,11 +258,11 @@ class Plate(Block):
         return found, (running / running[:, -1:] + np.arange(len(running))[:, None]).ravel()
 
     @cached_property
-    def _unconditional(self) -> Callable[[int], Weighed]:
-        return functools.cache(lambda level: self.weighed(np.zeros((1, 0)), level))
+    def _unconditional(self) -> Callable[[int], WeightedNodes]:
+        return functools.cache(lambda level: self.nodes_at(np.zeros((1, 0)), level))
 
     def _draw(
-        self, theta: Array, found: Weighed, line: Array, level: int, rng: np.random.Generator
+        self, theta: Array, found: WeightedNodes, line: Array, level: int, rng: np.random.Generator
     ) -> Array:
         """Pick a node by its sharpened weight, and blur it."""
         rule, shape = found.rule, (len(theta), len(self))

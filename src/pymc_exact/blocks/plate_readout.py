@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from pymc_exact.blocks.families import LOGNORMAL, NORMAL
-from pymc_exact.blocks.plate import Plate, Weighed
+from pymc_exact.blocks.plate import Plate, WeightedNodes
 from pymc_exact.blocks.readout import Reader, Readout
 from pymc_exact.errors import AccuracyError, quoted
 from pymc_exact.quadrature.copies import BLUR
@@ -35,13 +35,13 @@ class PlateReader:
         return PlateReader(self.reader.readout.take(rows), self.plate, self.owner[rows])
 
     def reduced[R](
-        self, theta: Array, level: int, reduce: Callable[[Weighed, Array, list[Array]], R]
+        self, theta: Array, level: int, reduce: Callable[[WeightedNodes, Array, list[Array]], R]
     ) -> list[R]:
         """For batches of θ: `reduce(the nodes, each scalar's weights, its family's parameters)`."""
         plate = self.plate
 
         def batch(at: slice) -> R:
-            found = plate.weighed(theta[at], level)
+            found = plate.nodes_at(theta[at], level)
             given, state = plate.problems(theta[at], plate.components)
             points = plate.points(given, found.u.reshape(len(given), *found.u.shape[2:]), state)
             weight = np.moveaxis(found.weight, -1, 0)[self.owner]
@@ -53,7 +53,7 @@ class PlateReader:
     def _moments(self, theta: Array, level: int) -> Array:
         """The mean, the variance, and the boundary's shares of the upper, lower and square."""
 
-        def reduce(found: Weighed, weight: Array, parameters: list[Array]) -> Array:
+        def reduce(found: WeightedNodes, weight: Array, parameters: list[Array]) -> Array:
             means, variances = (
                 np.where(weight > 0, v, 0) for v in self.family.moments(*parameters)
             )
@@ -111,7 +111,7 @@ class PlateReader:
             self.reader.random or self.reader.table.is_continuous
         )
 
-        def reduce(found: Weighed, weight: Array, parameters: list[Array]) -> Array:
+        def reduce(found: WeightedNodes, weight: Array, parameters: list[Array]) -> Array:
             if blurs:
                 means, variances = parameters
                 slopes, bends = found.rule.differences(means)
@@ -136,7 +136,7 @@ class PlateReader:
         return list(np.concatenate(self.reduced(theta, level, reduce), axis=2))
 
     def _left_out(self, theta: Array, level: int) -> Array:
-        def reduce(found: Weighed, weight: Array, parameters: list[Array]) -> Array:
+        def reduce(found: WeightedNodes, weight: Array, parameters: list[Array]) -> Array:
             without, within = self.family.moments(*parameters)
             log_weight = np.moveaxis(found.log_weight - found.log_total[:, None, None], -1, 0)[
                 self.owner
@@ -145,11 +145,11 @@ class PlateReader:
             terms = [np.nan_to_num(log_weight + t, nan=-np.inf) for t in (-without, within)]
             totals = [log_sum(t.reshape(*t.shape[:2], -1), 2) for t in terms]
             shares = np.exp(terms[0] - totals[0][..., None, None]).sum(axis=2)
-            doubt = (
+            error = (
                 shares @ found.rule.boundary
                 + np.abs(shares @ found.rule.alternating.T).max(axis=-1, initial=0) ** 2
             )
-            return np.stack([-totals[0], totals[1], np.where(lost, np.inf, doubt)])
+            return np.stack([-totals[0], totals[1], np.where(lost, np.inf, error)])
 
         return np.concatenate(self.reduced(theta, level, reduce), axis=2)
 
@@ -165,8 +165,8 @@ class PlateReader:
             self.plate.coarse_level + 1,
         )
         while len(todo) and level <= _WIDEST_LEVEL and self.plate.rule(level):
-            *found, doubt = self.take(todo)._left_out(theta, level)
-            sure = doubt <= tolerance / 3
+            *found, error = self.take(todo)._left_out(theta, level)
+            sure = error <= tolerance / 3
             out[0, todo] = np.where(sure, found[0], out[0, todo])
             out[1, todo] = found[1]
             todo, level = todo[np.isnan(out[0, todo]).any(axis=1)], level + 2

@@ -30,12 +30,9 @@ _GOOD_ENOUGH = 0.8  # the efficiency above which no more careful sampler is trie
 _OPEN = 0.3  # the share of its precision that a site must give, for its tail to matter
 _CONCAVE = 0.1  # of a Student-t's greatest convexity, times the variance, that is harmless
 _NEGLIGIBLE = 12.0  # nats, for a share of the mass or of the variance
+_SWINGING = 0.5  # sds that EP still moves by, past which it swings between rival solutions
 _SAME_MODE = 2.0  # sds within which the variances drawn for one solution of EP reach another
 _AGREEMENT = 1e-4  # nats, between the weights' density and the part's own
-
-
-class DeclinedError(AccuracyError):
-    """These coefficients cannot be relied on to have one mode given θ."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,10 +147,11 @@ class SiteBlock:
             terrain=max(terrain, Terrain.SCALES if logarithmic.all() else Terrain.SMOOTH),
         )
 
-    def around(self, u: Array) -> SiteBlock:
+    def around(self, u: Array, names: Sequence[str]) -> SiteBlock:
         """With EP starting from its solution at one θ, and the most constrained sites first."""
         sites = self.at(u[None])[0].tied()[0]
         stand_ins = propagate(sites, self.start(sites))[0]
+        self._heavy(u, names)
         if not np.isfinite(stand_ins).all():
             return self
         if not sites.bounded.any():
@@ -162,6 +160,7 @@ class SiteBlock:
         share = stand_ins[0, EDGE, 0] * covariance[0].diagonal()
         order = np.argsort(np.where(sites.simplex < 0, share, -mean[0]), kind="stable")
         system = self.gaussian.system
+        assert system.last is not None
         gaussian = replace(self.gaussian, system=replace(system, last=system.last[order]))
         reference = stand_ins[0][..., order]
         return replace(self, gaussian=gaussian, order=self.order[order], reference=reference)
@@ -189,7 +188,7 @@ class SiteBlock:
                 break
         best = max(score for score, _ in tried)
         score, sampler = next(pair for pair in tried if pair[0] >= _GOOD_ENOUGH**0.5 * best)
-        sampler = replace(sampler, efficiency=score)
+        sampler = replace(sampler, efficiency=max(score, 1 / len(u)))
         checked = replace(sampler, whole=whole)
         quick, exact = (
             s(u[:count:2], outer[:count:2], inner[:count:2, :1])[1] for s in (sampler, checked)
@@ -204,7 +203,7 @@ class SiteBlock:
         student, shape = sites.kind == Kind.STUDENT, sites.shape[0]
         must = student & (variance * (shape + 1) / shape > _CONCAVE)
         if student.any() and not _has_one_mode(sites, stand_ins):
-            raise DeclinedError(
+            raise AccuracyError(
                 f"The posterior of {quoted(names[self.dimension :])} has several separate peaks, "
                 "as heavy tails let different coefficients explain the same thing. Use Laplace "
                 "or Normal priors, or pm.sample."
@@ -224,6 +223,8 @@ def _has_one_mode(sites: Sites, stand_ins: Array) -> bool:
     least[0, SMOOTH, 0, student] = -(shape + 1) / (8 * shape)
     if np.isfinite(sites.factor(least)[1]).all():
         return True
+    if not sweep(sites, stand_ins)[2][0] < _SWINGING:
+        return False
     wide = np.vstack([np.eye(len(student)), np.zeros(len(student)), np.ones(len(student))])
     starts = np.repeat(stand_ins, len(wide), axis=0)
     starts[:, SMOOTH, 0, student], starts[:, SMOOTH, 1, student] = np.where(wide, 1e-6, 1), 0

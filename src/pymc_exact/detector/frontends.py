@@ -23,7 +23,10 @@ def pymc_model(model: Any) -> Any:
     if model is not None and not hasattr(model, "free_RVs"):
         raise TypeError(f"model must be a pm.Model or a bambi.Model, not {type(model).__name__}")
     if model is None and pm.Model.get_context(error_if_none=False) is None:
-        raise TypeError("There is no model: pass one, or call this inside `with model:`.")
+        raise TypeError(
+            "There is no model: pass one, or call this inside `with model:`. "
+            "Loading needs the model that was saved."
+        )
     return pm.modelcontext(model)
 
 

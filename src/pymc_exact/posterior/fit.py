@@ -9,7 +9,6 @@ import numpy as np
 from pymc_exact import detector
 from pymc_exact.blocks.calibration import UnresolvedError, calibrated
 from pymc_exact.blocks.part import Part
-from pymc_exact.blocks.sites import DeclinedError
 from pymc_exact.detector import Choices, CompiledModel, Plan
 from pymc_exact.errors import AccuracyError, SolveError
 from pymc_exact.quadrature import funnels, states
@@ -110,9 +109,10 @@ class Fit:
             if other.oversized:
                 raise AccuracyError(str(error)) from None
             return cls.of(model, tolerance, other)
-        except DeclinedError as error:
-            if (other := model.replanned(Choices())).oversized:
-                raise AccuracyError(str(error)) from None
+        except AccuracyError:
+            # They can take over coefficients with other priors too.
+            if not plan.choices.sites or (other := model.replanned(Choices())).oversized:
+                raise
             return cls.of(model, tolerance, other)
         return cls(model, plan, tuple(parts), tolerance)
 
@@ -259,7 +259,7 @@ def _require_digits(plan: Plan, part: Part, centre: Array, tolerance: float) -> 
     if not (len(centre) or part.plates or np.isfinite(part.log_marginal(centre[None], np.inf)[0])):
         raise detector.nowhere_finite(plan, part, centre)
     for plate in part.plates:
-        sound = plate.weighed(centre[None], plate.coarse_level).loss[0] <= allowed
+        sound = plate.nodes_at(centre[None], plate.coarse_level).loss[0] <= allowed
         if not sound.all():
             raise UnresolvedError(plate, np.flatnonzero(~sound), "loses too many digits")
     return rounding
@@ -276,7 +276,7 @@ def _with_stand_ins(part: Part, allowed: float) -> tuple[Part, Mode | None]:
     density = part.density(allowed)
     found = climb(density, density.start[None], np.diag(PriorRange(density).width / 2))
     return (
-        (replace(part, sites=part.sites.around(found[0].centre)), found[0])
+        (replace(part, sites=part.sites.around(found[0].centre, list(part.axes.names))), found[0])
         if found
         else (part, None)
     )

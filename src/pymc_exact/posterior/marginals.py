@@ -271,7 +271,7 @@ def _scatter(found: Mixture, nodes: Nodes) -> float:
     They are pooled over the worst quarter of the scalars, since each has few degrees of freedom.
     """
     median = found.quantile(np.array([0.5]))[0]
-    own = [nodes.replicate == k for k in range(REPLICATES)]
+    own = nodes.replicates.T > 0
     shares = [found.components(at).cdf(median) for at in own]
     variances = np.sort(np.var(shares, axis=0))[3 * len(found) // 4 :]
     return 3 * float(np.sqrt(variances.mean() / (REPLICATES - 1)))

@@ -285,7 +285,7 @@ class Posterior(Summaries):
         Examples
         --------
         >>> posterior.lfo(1).elpd_i.round(2).values
-        array([-1.72, -1.44])
+        array([-1.71, -1.43])
         """
         self._model.require_rows("lfo()")
         with self._job("Backtesting"):

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.sparse
 
+from pymc_exact.quadrature.newton import FLATTEST, LONGEST_STEP
 from pymc_exact.utils.arrays import Array
 
 type CopyDensity = Callable[[Array, Array], Array]
@@ -18,8 +19,6 @@ type CopyDensity = Callable[[Array, Array], Array]
 
 _STEP = 0.5  # of the finite differences, in sds
 _MOST_STEPS = 80
-_FLATTEST = 1e-2  # the least curvature believed, so that a step on a plateau is finite
-_LONGEST_STEP = 2.0  # on a logarithmic axis; also the widest sd there
 _CLOSE = 0.1  # nats still to gain, within which one more Newton step centres a rule well enough
 _MOST_NODES = 150_000
 _FARTHEST = 130.0  # sds; squares of exponentials overflow not far beyond
@@ -87,16 +86,14 @@ def locate(density: CopyDensity, start: Laplace, logarithmic: Array) -> Laplace:
         unit = np.maximum(1, np.maximum(1e-7 * np.abs(value), 1e-2 * predicted))
         change = np.clip(np.sqrt(unit[..., None] / curvature), 1e-2, 4)
         change = np.minimum(
-            change, _LONGEST_STEP / np.abs(axes * logarithmic[..., None]).max(axis=-2)
+            change, LONGEST_STEP / np.abs(axes * logarithmic[..., None]).max(axis=-2)
         )
         done = better & (predicted < _CLOSE) & ((change > 0.5) & (change < 2)).all(axis=-1)
 
         # On an exponential flank every step falls short, so steps that keep their direction grow.
         onward = better & ((newton * step[at]).sum(axis=-1) > 0) & (predicted > 30)
         stride[at] = np.where(onward, np.minimum(2 * stride[at], 16), 1)
-        newton /= np.maximum(1, np.abs(newton * logarithmic).max(axis=-1) / _LONGEST_STEP)[
-            ..., None
-        ]
+        newton /= np.maximum(1, np.abs(newton * logarithmic).max(axis=-1) / LONGEST_STEP)[..., None]
         stuck = ~better & (np.abs(step[at]) <= 1e-2 * np.abs(root[at]).max(axis=-1)).all(axis=-1)
         centre[at] = np.where(
             better[..., None], trial.centre + done[..., None] * newton, centre[at]
@@ -120,7 +117,7 @@ def _local_quadratic(rise: Array, size: int) -> tuple[Array, Array, Array]:
         hessian[..., i, j] = up[..., i] + up[..., j] - both
         curvature, axes = np.linalg.eigh(hessian)
         slope = np.einsum("...ij,...i->...j", axes, slope)
-    return slope, np.maximum(np.abs(curvature) / _STEP**2, _FLATTEST), axes
+    return slope, np.maximum(np.abs(curvature) / _STEP**2, FLATTEST), axes
 
 
 @dataclass(frozen=True)

@@ -33,9 +33,17 @@ DEPTHS = (15.0, 30.0, 60.0, 120.0, 240.0)  # nats below the mode to which a grid
 _DIVERGED = 120.0  # the depth at which a moment that is still growing is taken not to exist
 
 
+_RESOLVED_FALL = 4  # the least by which a grid's error falls from one to the next, once resolved
+_FASTEST_FALL = 20  # and the most that is believed
+_HERMITE_REACH = 30  # tolerances: a first gap that more Gauss-Hermite nodes may still close
+_LARGEST_GRID = 30, 20_000, 300_000  # seconds, and the bounds on nodes
+_AT_BOUNDARY = 0.2  # of the tolerance: the share of a moment that the outermost nodes may hold
+_GROWING = 0.05  # the share there, on the deepest grid, past which a moment does not exist
+_ONE_SIDED = 1e-3  # of the other side's share, below which one side of a mean is finite
 _RUNAWAY = 25.0  # prior widths from the start, past which a climb that has not settled never will
 _SHORTEST = 2**7  # Sobol points in each sequence
 _MOST_NODES = 2**22
+_MOST_NUMBERS = 2**27  # in all the nodes of a rule
 _SECONDS = 120.0  # that a Sobol rule may be projected to take; it is given up at four times that
 _PATIENCE = 4.0  # seconds, after which the projection is believed
 _FEWEST_EFFECTIVE = 300, 20_000  # nodes, for the scatter to be believed: smooth, and with jumps
@@ -102,7 +110,7 @@ class Stage:
 def _quickening(gaps: list[float]) -> bool:
     """Whether the last few gaps fall as fast as they should for a resolved density."""
     recent = gaps[-3:]
-    return all(b < a / 4 for a, b in itertools.pairwise(recent))
+    return all(b < a / _RESOLVED_FALL for a, b in itertools.pairwise(recent))
 
 
 def _error(level: Level, gaps: list[float], smooth: bool) -> float:
@@ -112,18 +120,20 @@ def _error(level: Level, gaps: list[float], smooth: bool) -> float:
     if not level.grows:
         return 2 * gaps[-1]
     if not gaps[1:]:
-        return 4 * gaps[-1]
+        return _RESOLVED_FALL * gaps[-1]
     # A thin arm that the nodes keep missing shows as slow or erratic progress.
     if _quickening(gaps):
-        return max(gaps[-1], gaps[-2] / 20)
+        return max(gaps[-1], gaps[-2] / _FASTEST_FALL)
     return 2 * max(gaps[-2:])
 
 
 def _promising(level: Level, gaps: list[float], tolerance: float) -> bool:
     """Whether to go on with a family, when there is another to try."""
     if level.grows:
-        return gaps[-1] < 2 * tolerance or (_quickening(gaps) and gaps[-1] < 500 * tolerance)
-    return gaps[-1] < 30 * tolerance / len(gaps) ** 2
+        return gaps[-1] < 2 * tolerance or (
+            _quickening(gaps) and gaps[-1] < _FASTEST_FALL**2 * tolerance
+        )
+    return gaps[-1] < _HERMITE_REACH * tolerance / len(gaps) ** 2
 
 
 class Integrator:
@@ -177,7 +187,8 @@ class Integrator:
 
     def _length(self, seconds: float, share: float) -> int:
         """Of Sobol sequences that take about so long, within a share of the most nodes."""
-        most = int(share * _MOST_NODES / self.density.repeats)
+        width = self.density.dimension + (self.density.inner.axes[1] if self.density.inner else 0)
+        most = int(share * min(_MOST_NODES, _MOST_NUMBERS / width) / self.density.repeats)
         return self.density.sampled(seconds, min(most, int(share * 2**16)), most) // REPLICATES
 
     @property
@@ -242,7 +253,7 @@ class Integrator:
         if level.family is Rule.HERMITE:
             made.append(Hermite(self.basins[0], int(level.size)))
         else:
-            most = density.affordable(30, 20_000, 300_000)
+            most = density.affordable(*_LARGEST_GRID)
             try:
                 maps: list[tuple[Basin, Map]] = [(basin, basin.mapping) for basin in self.basins]
                 if level.family is Rule.RIDGE:  # one grid for the whole density
@@ -399,16 +410,19 @@ class Integrator:
                 sds = np.sqrt(moments.variances[:, boundary])
                 worst = (np.hypot(gaps, sds) ** 2 * stage.rule.weight[boundary]).argmax(axis=1)
                 allowed = self.tails.allow(stage.rule.u[boundary][worst])
-                square, divergent = square | (allowed & (second > 0.05)), allowed & (first > 0.05)
+                square, divergent = (
+                    square | (allowed & (second > _GROWING)),
+                    allowed & (first > _GROWING),
+                )
                 up, down = (
                     (np.maximum(s * gaps, 0) + sds) @ stage.rule.weight[boundary] for s in (1, -1)
                 )
-                above = above | (divergent & (up > 1e-3 * down))
-                below = below | (divergent & (down > 1e-3 * up))
+                above = above | (divergent & (up > _ONE_SIDED * down))
+                below = below | (divergent & (down > _ONE_SIDED * up))
             shares = np.where(square, np.where(above | below, 0, first), second)
-            if not level.grows or not (shares > self.tolerance / 5).any():
+            if not level.grows or not (shares > _AT_BOUNDARY * self.tolerance).any():
                 return stage, moments, np.array([above, below, square])
-        if (shares > self.tolerance / 5)[~moments.overflowed[1]].any():
+        if (shares > _AT_BOUNDARY * self.tolerance)[~moments.overflowed[1]].any():
             raise _TooDeepError  # Sobol points would only overlook such a tail
         return None
 

@@ -13,8 +13,8 @@ _STEP = 0.2  # of the finite differences, in sds
 _LENGTHS = np.array([0.03, 0.3, 1.0, 2.5, 8.0, 40.0])  # tried along each Newton step
 _LADDER = 2.0 ** np.arange(-42, 42.1, 0.25)  # offsets that span any units a model may have
 _MOST_STEPS = 120
-_FLATTEST = 1e-2  # the least curvature believed, so that a step on a plateau is finite
-_LONGEST_STEP = 2.0  # on a logarithmic axis, before the line search lengthens it
+FLATTEST = 1e-2  # the least curvature believed, so that a step on a plateau is finite
+LONGEST_STEP = 2.0  # on a logarithmic axis, before the line search lengthens it
 _OVERFLOW = 200.0  # on a logarithmic axis, past which squares leave double precision
 _OUT_OF_REACH = 40.0  # nats below the best state, after four times the gain that is predicted
 _PRIOR_SPAN = 32.0  # on a logarithmic axis: 14 powers of ten on either side of the start
@@ -202,7 +202,7 @@ def _local_quadratic(rise: Array, size: int) -> tuple[Array, Array, Array]:
     hessian[:, i, j] = up[:, i] + up[:, j] - both
     curvature, axes = np.linalg.eigh(np.clip(hessian / _STEP**2, -1e150, 1e150))
     slope = np.clip((up - down) / (2 * _STEP), -1e150, 1e150)[:, None] @ axes
-    return slope[:, 0], np.maximum(np.abs(curvature), _FLATTEST), axes
+    return slope[:, 0], np.maximum(np.abs(curvature), FLATTEST), axes
 
 
 def _without_walls(rise: Array) -> Array:
@@ -213,7 +213,7 @@ def _without_walls(rise: Array) -> Array:
 
 def _capped(density: LogDensity, steps: Array) -> Array:
     longest = np.abs(steps * density.logarithmic).max(axis=1, keepdims=True)
-    return steps / np.maximum(1, longest / _LONGEST_STEP)
+    return steps / np.maximum(1, longest / LONGEST_STEP)
 
 
 def _move_to_best(u: Array, value: Array, climbs: Array, trials: Array, found: Array) -> Array:
@@ -246,7 +246,7 @@ def adapt(density: LogDensity, starts: Array, held: Array, sds: Array, steps: in
         up, down = np.split(_without_walls(density(points) - value[at, None]), 2, axis=1)
         sizes = np.nan_to_num((up - down) / 2 / np.maximum(np.abs(up + down), 1e-300))
         step = (sizes.clip(-1e6, 1e6)[:, None] @ stencil[at])[:, 0]
-        step = np.where(density.logarithmic, step.clip(-_LONGEST_STEP, _LONGEST_STEP), step)
+        step = np.where(density.logarithmic, step.clip(-LONGEST_STEP, LONGEST_STEP), step)
         trials = u[at, None] + _LENGTHS[1:5, None] * step[:, None]
         before = u[at]
         _move_to_best(u, value, at, trials, density(trials))

@@ -9,7 +9,7 @@ from scipy.special import gammaincinv, gammaln, ndtr, ndtri
 from pymc_exact.quadrature.profiles import Basin
 from pymc_exact.utils.arrays import LOG_2PI, Array, log_sum
 
-_FREEDOM = 12  # degrees of freedom: tails that bound the weights, and waste few points
+_DEGREES_OF_FREEDOM = 12  # degrees of freedom: tails that bound the weights, and waste few points
 _HEAVIEST = 0.3  # over √points: the most weight that one keeps, so that no fluke bends the fit
 _FITTED = 24_000  # points, about, to which a proposal is fitted
 _TAIL = 1.5  # how fast a curve steepens beyond its knots: well above the 0.2 of an exponential
@@ -139,7 +139,7 @@ class StudentMixture:
         """Points and their log density, from two more uniform numbers than axes."""
         which = self.shares.cumsum()[:-1].searchsorted(uniform[:, -1])
         z = ndtri(uniform[:, :-2]) * np.sqrt(
-            _FREEDOM / 2 / gammaincinv(_FREEDOM / 2, uniform[:, -2:-1])
+            _DEGREES_OF_FREEDOM / 2 / gammaincinv(_DEGREES_OF_FREEDOM / 2, uniform[:, -2:-1])
         )
         for k, (centre, root) in enumerate(zip(self.centres, self.roots, strict=True)):
             z[which == k] = centre + z[which == k] @ root.T
@@ -149,15 +149,17 @@ class StudentMixture:
         """Each component's share times its density, in logs."""
         size = z.shape[1]
         constant = (
-            gammaln((_FREEDOM + size) / 2)
-            - gammaln(_FREEDOM / 2)
-            - size / 2 * np.log(_FREEDOM * np.pi)
+            gammaln((_DEGREES_OF_FREEDOM + size) / 2)
+            - gammaln(_DEGREES_OF_FREEDOM / 2)
+            - size / 2 * np.log(_DEGREES_OF_FREEDOM * np.pi)
         )
         parts = np.empty((len(self.shares), len(z)))
         for k, inverse in enumerate(np.linalg.inv(self.roots)):
             white = (z - self.centres[k]) @ inverse.T
             parts[k] = (
-                np.log1p(np.einsum("ni,ni->n", white, white) / _FREEDOM) * -(_FREEDOM + size) / 2
+                np.log1p(np.einsum("ni,ni->n", white, white) / _DEGREES_OF_FREEDOM)
+                * -(_DEGREES_OF_FREEDOM + size)
+                / 2
             )
         return parts + (constant + np.log(self.shares) - np.linalg.slogdet(self.roots)[1])[:, None]
 

@@ -207,8 +207,8 @@ class SobolSample:
             enough = _GOOD_ENOUGH if cheap else _FAIR
             for mixture in (False, True) if score < enough else ():
                 other = self._fitted(u, needs, mixture)
-                found = self._needs(other.points(min(length, REFITS[1])))[1]
-                found = self._efficiency(log_sum(found.reshape(-1, repeats), 1))
+                tested = self._needs(other.points(min(length, REFITS[1])))[1]
+                found = self._efficiency(log_sum(tested.reshape(-1, repeats), 1))
                 if found > _PLATEAU**mixture * score:  # a mixture breaks up the Sobol pattern
                     best, score = other, found
                 if score > enough:

@@ -9,7 +9,7 @@ Student-t is a scale mixture of normals, so such a site first has its variance d
 """
 
 import numpy as np
-from scipy.special import expit, gammaln, ndtri, ndtri_exp
+from scipy.special import expit, ndtri, ndtri_exp
 
 from pymc_exact.quadrature.sites import (
     EDGE,
@@ -17,6 +17,7 @@ from pymc_exact.quadrature.sites import (
     Cavity,
     Kind,
     Sites,
+    log_mixing,
     log_site,
     log_stand_in,
     marginals,
@@ -24,21 +25,18 @@ from pymc_exact.quadrature.sites import (
 from pymc_exact.utils.arrays import LOG_2PI, Array
 
 # Log variances, from a site's likeliest. Beyond the last, even a Cauchy has e⁻¹⁵ of its mass.
-_KNOTS = 1.1 * np.sinh(np.linspace(-4, 4, 21))[:, None]
+_KNOTS = 1.1 * np.sinh(np.linspace(-4, 4, 25))[:, None]
+_DEFENCE = 0.15  # the height of all the flattened copies together
+_FLATTENED = 4.0
 
 
-def _log_mixing(kind: int, log_variance: Array, variance: Array, shape: Array) -> Array:
-    """The density of a log variance under which normals add up to `log_site`."""
-    if kind == Kind.LAPLACE:
-        return log_variance - variance / 2
-    half = shape / 2
-    constant = (half + 0.5) * np.log(half) - gammaln(half + 0.5) + LOG_2PI / 2
-    return constant - half * log_variance - half / variance
+def _from_table(heights: Array, defence: float, uniform: Array) -> tuple[Array, Array]:
+    """A draw from the density whose log joins heights at the knots, and that log.
 
-
-def _from_table(heights: Array, uniform: Array) -> tuple[Array, Array]:
-    """A draw from the density whose log joins heights at the knots, and that log."""
+    A flattened copy is added, so that a light second mode is met often enough to be weighed.
+    """
     heights = (heights - heights.max(axis=0)).clip(-500)
+    heights = np.logaddexp(heights, heights / _FLATTENED + np.log(defence))
     rises, widths, density = np.diff(heights, axis=0), np.diff(_KNOTS, axis=0), np.exp(heights)
     rises[np.abs(rises) < 1e-9] = 1e-9
     masses = widths * density[:-1] * np.expm1(rises) / rises
@@ -67,13 +65,15 @@ def mix(sites: Sites, stand_ins: Array, mixed: Array, uniform: Array) -> tuple[A
         likely = np.sqrt(square) + 0.7 if kind == Kind.LAPLACE else (shape + square) / (shape + 1)
         variances = likely * np.exp(_KNOTS)
         spread = variances + cavity.sd**2
-        heights = _log_mixing(kind, np.log(likely) + _KNOTS, variances, shape)
+        heights = log_mixing(kind, np.log(likely) + _KNOTS, variances, shape)
         offset, log_proposal = _from_table(
-            heights - (np.log(spread) + cavity.mean**2 / spread) / 2, uniform[:, k]
+            heights - (np.log(spread) + cavity.mean**2 / spread) / 2,
+            _DEFENCE / len(mixed),
+            uniform[:, k],
         )
         log_variance = np.log(likely) + offset
         variance = np.exp(log_variance)
-        log_weight += _log_mixing(kind, log_variance, variance, shape) - log_proposal
+        log_weight += log_mixing(kind, log_variance, variance, shape) - log_proposal
         log_weight -= (log_variance + LOG_2PI) / 2
         change = 1 / variance - own[:, 0]
         slack = np.maximum(1 + change * column[0], cavity.precision * column[0])

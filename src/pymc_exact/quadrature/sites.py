@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 
 import numpy as np
-from scipy.special import expit, log_ndtr
+from scipy.special import expit, gammaln, log_ndtr
 
 from pymc_exact.gaussian import stacked
 from pymc_exact.quadrature.truncated import Truncated
@@ -21,10 +21,13 @@ _DAMPING = 0.75  # of each update, since all the sites move at once
 _SETTLED = 0.03  # sds of movement, within which EP's stationary evidence is good to 1e-3 a site
 _MOST_SWEEPS = 60
 _FEW_SWEEPS = 6  # for a point that is far too low to matter
-_HOPELESS = 200.0  # nats below the highest point
+_IRRELEVANT_DEPTH = 200.0  # nats below the highest point
 _KEPT = 1e-4  # of a marginal's precision, which a cavity keeps so that it is never flat
 _SIMPLEX = 1e4  # the precision of a simplex's total, over the largest that the data give a share
-_GARBAGE = 0.3  # nats of rounding error, past which a value shows nothing
+_LARGEST_ERROR = 0.3  # nats of rounding error, past which a value shows nothing
+_TAIL = 40.0  # sets the range of a Student-t's log variances, to where about e⁻¹⁰ is left
+_VARIANCES = 32  # points in that range
+_NARROWEST = 0.05  # of a marginal's variance: the least that so few nodes can show
 _HERMITE = np.polynomial.hermite_e.hermegauss(9)
 
 
@@ -161,7 +164,7 @@ class Cavity:
     def __init__(self, mean: Array, total: Array, precision: Array, pull: Array) -> None:
         """`total` is the precision of the Gaussian, and the other two are the stand-in."""
         removed = np.minimum(precision, (1 - _KEPT) * total)
-        self.kept = precision - removed
+        self.stand_in, self.kept = (precision, pull), precision - removed
         """The stand-in's precision that is still in it, centred at `around`."""
         self.around, self.precision, slope = mean, total - removed, pull - precision * mean
         self.sd, self.mean = self.precision**-0.5, mean - slope / self.precision
@@ -202,20 +205,41 @@ def _kinked(cavity: Cavity, sites: Sites, at: Array, variance: Array) -> Tilted:
     return cavity.log_mass + log_sum(log_masses, 0), cavity.sd * mean, cavity.sd**2 * total
 
 
-def _curved(mean: Array, variance: Array, own: Array, sites: Sites, at: Array) -> Tilted:
-    """By Gauss-Hermite on the marginal. A power is continued smoothly below zero."""
+def log_mixing(kind: int, log_variance: Array, variance: Array, shape: Array) -> Array:
+    """The density of a log variance under which normals add up to `log_site`."""
+    if kind == Kind.LAPLACE:
+        return log_variance - variance / 2
+    half = shape / 2
+    constant = (half + 0.5) * np.log(half) - gammaln(half + 0.5) + LOG_2PI / 2
+    return constant - half * log_variance - half / variance
+
+
+def _mixed(cavity: Cavity, sites: Sites, at: Array, variance: Array) -> Tilted:
+    """A Student-t is a scale mixture of normals, which a trapezoid rule adds up."""
+    shape, square = sites.shape[:, at], cavity.mean**2 + cavity.sd**2
+    low = -np.log1p(np.sqrt(_TAIL / shape) + _TAIL / 2 / shape)
+    high = np.log1p(square / shape) + np.sqrt(_TAIL / shape) + _TAIL / 4 / shape
+    logs = np.linspace(low, high, _VARIANCES)
+    prior = np.exp(logs)
+    spread = prior + cavity.sd**2
+    heights = log_mixing(Kind.STUDENT, logs, prior, shape)
+    heights -= (np.log(spread) + cavity.mean**2 / spread + LOG_2PI) / 2
+    share, kept = np.exp(heights - (log_mass := log_sum(heights, 0))), prior / spread
+    mean = (share * kept).sum(axis=0)
+    total = (share * (kept * cavity.sd**2 + ((kept - mean) * cavity.mean) ** 2)).sum(axis=0)
+    return cavity.log_mass + log_mass + np.log(logs[1] - low), mean * cavity.mean, total
+
+
+def _powered(cavity: Cavity, sites: Sites, at: Array, variance: Array) -> Tilted:
+    """By Gauss-Hermite on the marginal. The power is continued smoothly below zero."""
     z, weight = (a[:, None, None] for a in _HERMITE)
-    t, shape = mean + np.sqrt(variance) * z, sites.shape[:, at]
-    power = sites.kind[at] == Kind.POWER
-    true = log_site(Kind.STUDENT, t, shape)
-    if power.any():
-        positive = (t + np.sqrt(t**2 + variance / 2)) / 2
-        true = np.where(power, log_site(Kind.POWER, positive, shape), true)
-    logs = np.log(weight) - LOG_2PI / 2 + true - log_stand_in(t, own[:, 0], own[:, 1])
+    t = cavity.around + np.sqrt(variance) * z
+    logs = log_site(Kind.POWER, (t + np.sqrt(t**2 + variance / 2)) / 2, sites.shape[:, at])
+    logs += np.log(weight) - LOG_2PI / 2 - log_stand_in(t, *cavity.stand_in)
     share = np.exp(logs - (log_mass := log_sum(logs, 0)))
     centre = (share * z).sum(axis=0)
-    spread = (share * (z - centre) ** 2).sum(axis=0).clip(0.05)
-    return log_mass, mean + np.sqrt(variance) * centre, variance * spread
+    spread = (share * (z - centre) ** 2).sum(axis=0).clip(_NARROWEST)
+    return log_mass, cavity.around + np.sqrt(variance) * centre, variance * spread
 
 
 def marginals(lower: Array) -> tuple[Array, Array]:
@@ -234,16 +258,13 @@ def sweep(sites: Sites, stand_ins: Array) -> tuple[Array, Array, Array]:
     for factor, chosen, tilt in (
         (EDGE, sites.bounded, _bounded),
         (EDGE, sites.kinked, _kinked),
-        (SMOOTH, sites.curved, None),
+        (SMOOTH, sites.kind == Kind.STUDENT, _mixed),
+        (SMOOTH, sites.curved & (sites.kind == Kind.POWER), _powered),
     ):
         if not (at := np.flatnonzero(chosen)).size:
             continue
         own, m, v = stand_ins[:, factor][..., at], mean[:, at], variance[:, at]
-        log_mass, centre, spread = (
-            tilt(Cavity(m, 1 / v, own[:, 0], own[:, 1]), sites, at, v)
-            if tilt
-            else _curved(m, v, own, sites, at)
-        )
+        log_mass, centre, spread = tilt(Cavity(m, 1 / v, own[:, 0], own[:, 1]), sites, at, v)
         # A stand-in is never convex, so that the product stays proper.
         change = np.maximum(1 / spread - 1 / v, (_KEPT - 1) * own[:, 0])
         new[:, factor, 0, at] += _DAMPING * change
@@ -251,7 +272,7 @@ def sweep(sites: Sites, stand_ins: Array) -> tuple[Array, Array, Array]:
         moved = np.maximum(np.abs(centre - m) / np.sqrt(v), np.abs(change) * v / 2)
         evidence, unsettled = evidence + log_mass.sum(axis=1), np.maximum(unsettled, moved.max(1))
     loss = EPS * (np.vecdot(sites.gross[:, :-1], variance + mean**2) + sites.gross[:, -1])
-    sound = (loss < _GARBAGE) | (loss < 1e-3 * np.abs(evidence))
+    sound = (loss < _LARGEST_ERROR) | (loss < 1e-3 * np.abs(evidence))
     return new, np.where(sound, evidence, np.nan), unsettled
 
 
@@ -263,7 +284,7 @@ def propagate(sites: Sites, stand_ins: Array, highest: float = -np.inf) -> tuple
         stand_ins[active], evidence[active], unsettled = sweep(sites, stand_ins[active])
         going = unsettled > _SETTLED
         if count >= _FEW_SWEEPS:
-            going &= evidence[active] > highest - _HOPELESS
+            going &= evidence[active] > highest - _IRRELEVANT_DEPTH
         if not going.any():
             break
         if not going.all():

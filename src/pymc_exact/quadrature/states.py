@@ -7,6 +7,7 @@ states finds. So a state is judged by its mass, and never by its height at anoth
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.special import softmax
 
 from pymc_exact.quadrature.modes import distinct, find_modes
 from pymc_exact.quadrature.newton import Mode, Peaks, PriorRange, ascend, climb
@@ -39,9 +40,9 @@ class Guide:
             squares = np.square(whiten @ (u[at].T - self.peaks.centre[..., None])).sum(axis=1)
             logs = self.peaks.value[:, None] - power * np.log1p(squares / _DEGREES_OF_FREEDOM)
             logs = np.nan_to_num(logs - logs.max(axis=0))
-            chances = sum(
-                share * (p := np.exp(k * logs)) / p.sum(axis=0) for share, k in _FLATTENED
-            )
+            chances = np.zeros(logs.shape)
+            for share, flattening in _FLATTENED:
+                chances += share * softmax(flattening * logs, axis=0)
             state = (chances.cumsum(axis=0)[:-1] < uniform[at]).sum(axis=0)
             return state, np.log(chances[state, np.arange(len(state))])
 

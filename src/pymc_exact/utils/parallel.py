@@ -36,12 +36,10 @@ class _Bar:
         if self.progress is None:
             if time.monotonic() - self.start < _QUIET_SECONDS:
                 return
-            columns = (
-                *Progress.get_default_columns()[:3],
-                TimeElapsedColumn(),
-                "{task.fields[left]}",
+            columns = *Progress.get_default_columns()[:3], TimeElapsedColumn()
+            bar = Progress(
+                *columns, "{task.fields[left]}", console=Console(stderr=True), transient=True
             )
-            bar = Progress(*columns, console=Console(stderr=True), transient=True)
             self.progress = self.stack.enter_context(bar)
             self.task = bar.add_task(self.label, left="")
         left = self.end - time.monotonic()

@@ -25,7 +25,7 @@ from pytensor.tensor.random import basic as random
 
 import pymc_exact.detector.graph as gr
 from pymc_exact.detector import named_dims
-from pymc_exact.detector.distributions import counts, spatial
+from pymc_exact.detector.distributions import glm, spatial
 from pymc_exact.detector.distributions.base import Density, Residual, pymc_logp, with_imputed
 from pymc_exact.detector.graph import Value, symbolic
 from pymc_exact.detector.graph.moves import RESHAPE, TRANSPOSE
@@ -121,7 +121,7 @@ def build(tracer: Tracer, density: Density, rv: Variable, value: Value) -> None:
         builder(tracer, density, rv, value)
     elif isinstance(op, CustomSymbolicDistRV | CustomDistRV) or named_dims.is_custom(op):
         _through_pymc(tracer, density, rv, value)
-    elif not symbolic(value) and (short := counts.log_likelihood(tracer, rv, value)) is not None:
+    elif not symbolic(value) and (short := glm.log_likelihood(tracer, rv, value)) is not None:
         density.opaque.append(short)
     else:
         density.opaque.append(pymc_logp(tracer, rv, value))

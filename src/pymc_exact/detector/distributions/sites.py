@@ -43,7 +43,7 @@ def _dirichlet(a: Value) -> SitePrior | None:
 
 _PRIORS: dict[type, Callable[..., SitePrior | None]] = {
     random.LaplaceRV: lambda *given: SitePrior(Kind.LAPLACE, *given),
-    random.StudentTRV: lambda nu, *given: SitePrior(Kind.STUDENT, *given, shape=nu),
+    random.StudentTRV: lambda nu, mu, sigma: SitePrior(Kind.STUDENT, mu, sigma, shape=nu),
     random.CauchyRV: lambda *given: SitePrior(Kind.STUDENT, *given),
     random.HalfNormalRV: lambda low, scale: SitePrior(Kind.NORMAL, low, scale, low),
     random.ExponentialRV: lambda scale: SitePrior(Kind.EXPONENTIAL, 0.0, scale, 0.0),

@@ -4,7 +4,7 @@ The input is which scalars each factor depends on. Scalars that no factor links,
 shared ones are given, are independent.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import scipy.sparse
@@ -33,7 +33,7 @@ class Scalars:
     """Whether it must not be put on a plate."""
 
     def __getitem__(self, at: Array) -> Scalars:
-        return Scalars(*(values[at] for values in vars(self).values()))
+        return Scalars(self.numerical[at], self.states[at], self.variable_size[at], self.alone[at])
 
     def fit_a_copy(self, labels: Array) -> Array:
         """For each label: whether its scalars are few enough to be one copy of a plate."""
@@ -65,6 +65,19 @@ class Partition:
     parts: int
     in_theta: Array
     """Whether each scalar is shared by copies, or is otherwise integrated with its part."""
+
+    def unit_of(self, incidence: Incidence | None, only_theta: bool = False) -> Array:
+        """The unit that holds all of each row's scalars, given θ; or -1 if there is none."""
+        assert incidence is not None
+        filled = np.diff(incidence.indptr) > 0
+        unit, shared = self.unit[incidence.indices], self.in_theta[incidence.indices]
+        starts, out = incidence.indptr[:-1][filled], np.zeros(len(filled), int)
+        if len(starts):
+            last = np.maximum.reduceat(unit, starts)  # a copy comes after every shared unit
+            each = np.repeat(last, np.diff(incidence.indptr)[filled])
+            fits = np.where(shared, unit == self.part[each], (unit == each) & (not only_theta))
+            out[filled] = np.where(np.logical_and.reduceat(fits, starts), last, -1)
+        return out
 
 
 def _components(incidence: Incidence) -> Array:
@@ -134,7 +147,7 @@ def _shared(incidence: Incidence, scalars: Scalars) -> tuple[Array, Array] | Non
     labels = _without(incidence, shared)
     local = np.delete(np.arange(len(labels)), shared)
     local = local[scalars.numerical[local]]
-    theta = Scalars(np.ones(len(shared), bool), *list(vars(scalars[shared]).values())[1:])
+    theta = replace(scalars[shared], numerical=np.ones(len(shared), bool))
     gains = len(np.unique(labels[local])) >= _FEWEST_COPIES and len(shared) <= len(local)
     return (
         (shared, labels) if theta.within_limits and (gains or not scalars.within_limits) else None

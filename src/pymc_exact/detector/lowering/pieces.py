@@ -44,8 +44,8 @@ def edges(
     states = sum(h.value.size * np.log(np.ptp(h.support) + 1) for h in variables if h.support)
     found = {}
     for h in variables if comparisons else ():
-        steps = [] if h.support or h.value.size > 1 else [_steps(n, h.value) for n in comparisons]
-        steps = [roots for roots in steps if roots is not None]
+        every = [] if h.support or h.value.size > 1 else [_steps(n, h.value) for n in comparisons]
+        steps = [roots for roots in every if roots is not None]
         if not steps or (ends := bounds(tracer, h)) is None:
             continue
         cuts = np.unique(np.concatenate(steps))

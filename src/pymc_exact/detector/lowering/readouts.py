@@ -138,7 +138,7 @@ def _located(
             numbers.append(None)
         elif any(gr.deps(v) & affine.gaussian for v in column):
             linear = forms.join([affine(gr.broadcast(v, q.shape)) for v, q in values]).linear()
-            linear = plan.with_joined(table, linear)
+            linear = plan.columns.with_joined(table, linear, plan.joined)
             numbers.append(None)
         else:
             ids = [np.broadcast_to(table.source(v), q.shape).ravel() for v, q in values]
@@ -146,8 +146,8 @@ def _located(
     size, functions = sum(q.size for q in quantities), plan.functions.of(table)
     unit = np.full(size, 0)
     if plan.partition:
-        incidence = plan.incidence(functions, linear, [n for n in numbers if n is not None])
-        unit = np.full(size, -1) if incidence is None else plan.unit_of(incidence)
+        incidence = plan.columns.incidence(functions, linear, [n for n in numbers if n is not None])
+        unit = np.full(size, -1) if incidence is None else plan.partition.unit_of(incidence)
     grows = any(
         gr.symbolic(p) and p.args and p.deps & ~affine.gaussian
         for q in quantities
