@@ -131,3 +131,13 @@ def test_truncated_normals(low, high):
     )
     assert_allclose(ours.quantile(np.array([0.3])), theirs.ppf(0.3), rtol=1e-9)
     assert_allclose(np.ravel(ours.moments()), theirs.stats(), rtol=5e-3)
+
+
+def test_a_response_far_from_zero_gives_the_same_slopes():
+    x, found = noise(60, 6), []
+    for level in (0, 1e8):
+        with pm.Model():
+            mean = pm.Normal("a", level, 10) + x @ pm.Laplace("beta", 0, 1, shape=6)
+            pm.Normal("y", mean, pm.HalfNormal("s"), observed=level + x[:, 0] + noise(60, seed=1))
+            found.append(pe.solve().summary(["beta", "s"]))
+    assert_allclose(*found, atol=2e-3)

@@ -26,7 +26,10 @@ _POINTS = 2**13  # in one batch, whose rows then fit the cache
 _TYPICAL = 0.8  # the quantile that stands for a coefficient far out in θ; the median may be zero
 _USUAL_SWEEPS = 5
 _PILOT = 48, 8  # values of θ, and points at each, by which a sampler is judged
-_GOOD_ENOUGH = 0.8  # the efficiency above which no more careful sampler is tried
+_EVEN = 0.96  # the efficiency above which no tail is open enough to need a scale mixture
+_GOOD_ENOUGH = 0.8  # and above which the stand-ins need not move with θ
+_MORE_SWEEPS = 2, 8
+_GAIN = 1.15  # in efficiency, that is worth more sweeps
 _OPEN = 0.3  # the share of its precision that a site must give, for its tail to matter
 _CONCAVE = 0.1  # of a Student-t's greatest convexity, times the variance, that is harmless
 _NEGLIGIBLE = 12.0  # nats, for a share of the mass or of the variance
@@ -141,7 +144,6 @@ class SiteBlock:
             evaluate=self._evidence,
             log_prior=lambda u, _: self._priors(u)[2],
             start=whole.start[own] * bool(self.dimension),
-            names=whole.names[own],
             logarithmic=logarithmic,
             work=self.gaussian.work + self.prior.work + _USUAL_SWEEPS * self.sweep_work,
             terrain=max(terrain, Terrain.SCALES if logarithmic.all() else Terrain.SMOOTH),
@@ -176,19 +178,21 @@ class SiteBlock:
         heavy = [self._heavy(mode.centre, whole.names) for mode in modes]
         must, may = (np.flatnonzero(np.any(each, axis=0)) for each in zip(*heavy, strict=True))
         outer, inner = rng.random((len(u), len(self))), rng.random((len(u), repeats, len(self)))
-        tried = []
-        for sweeps in (0, 2, 8):
-            for mixed in [must, may][: 1 + (len(may) > len(must))]:
-                sampler = SiteSampler(self, sweeps, mixed)
-                score = efficiency(sampler(u, outer, inner)[1] - evidence[:, None])
-                tried.append((score, sampler))
-                if score > _GOOD_ENOUGH:
-                    break
-            if score > _GOOD_ENOUGH:
-                break
-        best = max(score for score, _ in tried)
-        score, sampler = next(pair for pair in tried if pair[0] >= _GOOD_ENOUGH**0.5 * best)
-        sampler = replace(sampler, efficiency=max(score, 1 / len(u)))
+
+        def tried(sweeps: int, mixed: Array) -> SiteSampler:
+            sampler = SiteSampler(self, sweeps, mixed)
+            score = efficiency(sampler(u, outer, inner)[1] - evidence[:, None])
+            return replace(sampler, efficiency=max(score, 1 / len(u)))
+
+        sampler = tried(0, must)
+        if len(may) > len(must) and sampler.efficiency < _EVEN:
+            # Scale mixtures have bounded weights, which so few points cannot show.
+            other = tried(0, may)
+            sampler = other if other.efficiency * _GAIN > sampler.efficiency else sampler
+        for sweeps in _MORE_SWEEPS:
+            if sampler.efficiency < _GOOD_ENOUGH:
+                other = tried(sweeps, sampler.mixed)
+                sampler = other if other.efficiency > _GAIN * sampler.efficiency else sampler
         checked = replace(sampler, whole=whole)
         quick, exact = (
             s(u[:count:2], outer[:count:2], inner[:count:2, :1])[1] for s in (sampler, checked)

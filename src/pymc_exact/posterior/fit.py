@@ -109,7 +109,7 @@ class Fit:
             if other.oversized:
                 raise AccuracyError(str(error)) from None
             return cls.of(model, tolerance, other)
-        except AccuracyError:
+        except SolveError:
             # They can take over coefficients with other priors too.
             if not plan.choices.sites or (other := model.replanned(Choices())).oversized:
                 raise

@@ -124,8 +124,8 @@ def _near(modes: list[Mode], point: Array, sds: float = 1.0) -> bool:
 
 def _swapped(density: LogDensity, mode: Mode) -> list[Array]:
     """The mode with two labels exchanged, in one variable or in all of its size."""
-    names, points = np.array(density.names), []
-    variables = [np.flatnonzero(names == name) for name in dict.fromkeys(density.names)]
+    names, points = np.array(density.names[: density.dimension]), []
+    variables = [np.flatnonzero(names == name) for name in dict.fromkeys(names)]
     for length in {len(axes) for axes in variables if len(axes) > 1}:
         alike = [axes for axes in variables if len(axes) == length]
         for group, pair in itertools.product(

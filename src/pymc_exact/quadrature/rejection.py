@@ -73,7 +73,7 @@ def by_rejection(
         elif needed > most and len(weight) > most / 4:
             raise AccuracyError(
                 f"Draws of {quoted(density.names)} cannot be made to the tolerance of "
-                f"{integrator.tolerance:g}: only 1 proposal in {needed / wanted:,.0f} is accepted. "
+                f"{integrator.tolerance:g}: only 1 proposal in {needed / wanted:,.3g} is accepted. "
                 "Pass a larger `tolerance`, narrow their priors, fix some with pm.do, or use "
                 "pm.sample."
             )

@@ -11,6 +11,8 @@ Student-t is a scale mixture of normals, so such a site first has its variance d
 import numpy as np
 from scipy.special import expit, ndtri, ndtri_exp
 
+from pymc_exact.quadrature import knots
+from pymc_exact.quadrature.knots import KNOTS
 from pymc_exact.quadrature.sites import (
     EDGE,
     SMOOTH,
@@ -24,29 +26,8 @@ from pymc_exact.quadrature.sites import (
 )
 from pymc_exact.utils.arrays import LOG_2PI, Array
 
-# Log variances, from a site's likeliest. Beyond the last, even a Cauchy has e⁻¹⁵ of its mass.
-_KNOTS = 1.1 * np.sinh(np.linspace(-4, 4, 25))[:, None]
 _DEFENCE = 0.15  # the height of all the flattened copies together
 _FLATTENED = 4.0
-
-
-def _from_table(heights: Array, defence: float, uniform: Array) -> tuple[Array, Array]:
-    """A draw from the density whose log joins heights at the knots, and that log.
-
-    A flattened copy is added, so that a light second mode is met often enough to be weighed.
-    """
-    heights = (heights - heights.max(axis=0)).clip(-500)
-    heights = np.logaddexp(heights, heights / _FLATTENED + np.log(defence))
-    rises, widths, density = np.diff(heights, axis=0), np.diff(_KNOTS, axis=0), np.exp(heights)
-    rises[np.abs(rises) < 1e-9] = 1e-9
-    masses = widths * density[:-1] * np.expm1(rises) / rises
-    running, nodes = masses.cumsum(axis=0), np.arange(len(uniform))
-    target = uniform * running[-1]
-    cell = (running[:-1] < target).sum(axis=0)
-    rise, left = rises[cell, nodes], (running[cell, nodes] - target) / masses[cell, nodes]
-    climbed = np.log(left + (1 - left) * np.exp(rise))
-    drawn = _KNOTS[cell, 0] + widths[cell, 0] * climbed / rise
-    return drawn, heights[cell, nodes] + climbed - np.log(running[-1])
 
 
 def mix(sites: Sites, stand_ins: Array, mixed: Array, uniform: Array) -> tuple[Array, Array]:
@@ -63,14 +44,14 @@ def mix(sites: Sites, stand_ins: Array, mixed: Array, uniform: Array) -> tuple[A
         cavity = Cavity(mean[k], 1 / column[0], own[:, 0], own[:, 1])
         square = mean[k] ** 2 + column[0]
         likely = np.sqrt(square) + 0.7 if kind == Kind.LAPLACE else (shape + square) / (shape + 1)
-        variances = likely * np.exp(_KNOTS)
+        variances = likely * np.exp(KNOTS)
         spread = variances + cavity.sd**2
-        heights = log_mixing(kind, np.log(likely) + _KNOTS, variances, shape)
-        offset, log_proposal = _from_table(
-            heights - (np.log(spread) + cavity.mean**2 / spread) / 2,
-            _DEFENCE / len(mixed),
-            uniform[:, k],
-        )
+        heights = log_mixing(kind, np.log(likely) + KNOTS, variances, shape)
+        heights -= (np.log(spread) + cavity.mean**2 / spread) / 2
+        if kind == Kind.STUDENT:  # a flattened copy, so that a light second mode is met
+            heights -= heights.max(axis=0)
+            heights = np.logaddexp(heights, heights / _FLATTENED + np.log(_DEFENCE / len(mixed)))
+        offset, log_proposal = knots.draw(heights, uniform[:, k])
         log_variance = np.log(likely) + offset
         variance = np.exp(log_variance)
         log_weight += log_mixing(kind, log_variance, variance, shape) - log_proposal
@@ -97,6 +78,16 @@ def _kinked(cavity: Cavity, uniform: Array) -> tuple[Array, Array]:
     return np.where(below, -size, size) * cavity.sd, log_mass
 
 
+def _powered(cavity: Cavity, shape: Array, uniform: Array) -> tuple[Array, Array]:
+    peak, width = cavity.powered_peak(shape)
+    heights = cavity.log_powered(shape, peak + width * KNOTS[..., None])
+    offset, log_proposal = knots.draw(heights.reshape(len(KNOTS), -1), uniform.ravel())
+    logs = peak + width * offset.reshape(peak.shape)
+    return np.exp(logs), cavity.log_powered(shape, logs) + np.log(width) - log_proposal.reshape(
+        peak.shape
+    )
+
+
 def draw(sites: Sites, stand_ins: Array, mixed: Array, uniform: Array) -> tuple[Array, Array]:
     """Points [t, 1] (nodes, sites + 1, points) and their log weights.
 
@@ -107,7 +98,8 @@ def draw(sites: Sites, stand_ins: Array, mixed: Array, uniform: Array) -> tuple[
     t, log_weight = np.ones((count, sites.size + 1, repeats)), np.zeros((count, repeats))
     left = np.ones((sites.simplex.max() + 1, count, repeats))  # of each simplex
     plain = np.isin(np.arange(sites.size), mixed)
-    bounded, kinked, curved = sites.bounded, sites.kinked & ~plain, sites.curved & ~plain
+    bounded, powered, kinked = sites.bounded, sites.powered, sites.kinked & ~plain
+    curved = (sites.kind == Kind.STUDENT) & ~plain
     for j in reversed(range(sites.size)):
         pivot, group = lower[:, j, j, None], sites.simplex[j]
         mean = -(lower[:, None, j + 1 :, j] @ t[:, j + 1 :])[:, 0] / pivot
@@ -115,11 +107,14 @@ def draw(sites: Sites, stand_ins: Array, mixed: Array, uniform: Array) -> tuple[
         if group >= 0 and group not in sites.simplex[:j]:  # the last share is what is left
             value = left[group]
             log_weight += np.log(pivot) - (np.square(pivot * (value - mean)) + LOG_2PI) / 2
-            log_weight -= log_stand_in(value, *edge)
+            log_weight += log_site(Kind.POWER, value, sites.shape[:, j, None])
+            log_weight -= np.where(value > 0, log_stand_in(value, *edge), np.inf)
         elif bounded[j] or kinked[j]:
             cavity = Cavity(mean, pivot**2, *edge)
             if kinked[j]:
                 value, log_edge = _kinked(cavity, uniform[j])
+            elif powered[j]:
+                value, log_edge = _powered(cavity, sites.shape[:, j, None], uniform[j])
             else:
                 low = sites.low[:, j, None]
                 high = sites.high[:, j, None] if group < 0 else left[group]

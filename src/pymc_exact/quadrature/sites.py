@@ -1,6 +1,6 @@
 """A Gaussian times one-dimensional factors, or *sites*, as in expectation propagation (EP).
 
-Each site is a smooth factor times an edge: a bound, or a Laplace's kink. EP fits a Gaussian
+Each site is a smooth factor times an edge: a bound, a power or a Laplace's kink. EP fits a Gaussian
 stand-in to each of the two. The stand-ins only guide the search and shape the proposal of
 `sequential`, whose weights make the result exact.
 """
@@ -12,6 +12,7 @@ import numpy as np
 from scipy.special import expit, gammaln, log_ndtr
 
 from pymc_exact.gaussian import stacked
+from pymc_exact.quadrature.knots import KNOTS
 from pymc_exact.quadrature.truncated import Truncated
 from pymc_exact.utils.arrays import EPS, LOG_2PI, Array, log_sum
 
@@ -27,8 +28,6 @@ _SIMPLEX = 1e4  # the precision of a simplex's total, over the largest that the 
 _LARGEST_ERROR = 0.3  # nats of rounding error, past which a value shows nothing
 _TAIL = 40.0  # sets the range of a Student-t's log variances, to where about e⁻¹⁰ is left
 _VARIANCES = 32  # points in that range
-_NARROWEST = 0.05  # of a marginal's variance: the least that so few nodes can show
-_HERMITE = np.polynomial.hermite_e.hermegauss(9)
 
 
 class Kind(IntEnum):
@@ -84,10 +83,9 @@ class Sites:
         return (np.isfinite(self.low) | np.isfinite(self.high)).any(axis=0)
 
     @property
-    def curved(self) -> Array:
-        """The sites whose smooth factor is not its own stand-in."""
-        powers = (self.kind == Kind.POWER) & (self.shape != 1).any(axis=0)
-        return (self.kind == Kind.STUDENT) | powers
+    def powered(self) -> Array:
+        """The shares of a Dirichlet that is not flat."""
+        return (self.kind == Kind.POWER) & (self.shape != 1).any(axis=0)
 
     def tied(self) -> tuple[Sites, Array]:
         """With a narrow Gaussian on each simplex's total, and the log of its normaliser.
@@ -164,9 +162,9 @@ class Cavity:
     def __init__(self, mean: Array, total: Array, precision: Array, pull: Array) -> None:
         """`total` is the precision of the Gaussian, and the other two are the stand-in."""
         removed = np.minimum(precision, (1 - _KEPT) * total)
-        self.stand_in, self.kept = (precision, pull), precision - removed
-        """The stand-in's precision that is still in it, centred at `around`."""
-        self.around, self.precision, slope = mean, total - removed, pull - precision * mean
+        self.kept = precision - removed
+        """The stand-in's precision that is still in it, centred at the Gaussian's mean."""
+        self.precision, slope = total - removed, pull - precision * mean
         self.sd, self.mean = self.precision**-0.5, mean - slope / self.precision
         self.log_mass = (
             np.log(total / self.precision) + slope**2 / self.precision
@@ -174,6 +172,20 @@ class Cavity:
 
     def within(self, low: Array, high: Array) -> Truncated:
         return Truncated((low - self.mean) / self.sd, (high - self.mean) / self.sd)
+
+    def powered_peak(self, shape: Array) -> tuple[Array, Array]:
+        """Times a power, the mode and the width of log t."""
+        root, product = (
+            np.sqrt(self.mean**2 + 4 * shape / self.precision),
+            2 * shape / self.precision,
+        )
+        t = np.where(self.mean > 0, (self.mean + root) / 2, product / (root - self.mean))
+        return np.log(t), (shape + self.precision * t**2) ** -0.5
+
+    def log_powered(self, shape: Array, logs: Array) -> Array:
+        """Times a power, the log density of log t."""
+        squares = self.precision * (np.exp(logs) - self.mean) ** 2
+        return shape * logs + (np.log(self.precision) - squares - LOG_2PI) / 2
 
     def halves(self) -> tuple[Array, Array, Array]:
         """Times a Laplace it is two truncated normals: how many sds each one's mean lies on its
@@ -231,15 +243,15 @@ def _mixed(cavity: Cavity, sites: Sites, at: Array, variance: Array) -> Tilted:
 
 
 def _powered(cavity: Cavity, sites: Sites, at: Array, variance: Array) -> Tilted:
-    """By Gauss-Hermite on the marginal. The power is continued smoothly below zero."""
-    z, weight = (a[:, None, None] for a in _HERMITE)
-    t = cavity.around + np.sqrt(variance) * z
-    logs = log_site(Kind.POWER, (t + np.sqrt(t**2 + variance / 2)) / 2, sites.shape[:, at])
-    logs += np.log(weight) - LOG_2PI / 2 - log_stand_in(t, *cavity.stand_in)
-    share = np.exp(logs - (log_mass := log_sum(logs, 0)))
-    centre = (share * z).sum(axis=0)
-    spread = (share * (z - centre) ** 2).sum(axis=0).clip(_NARROWEST)
-    return log_mass, cavity.around + np.sqrt(variance) * centre, variance * spread
+    """By the trapezoid rule on the knots."""
+    (peak, width), shape = cavity.powered_peak(sites.shape[:, at]), sites.shape[:, at]
+    logs = peak + width * KNOTS[..., None]
+    heights = cavity.log_powered(shape, logs) + np.log(
+        width * np.gradient(KNOTS, axis=0)[..., None]
+    )
+    share, t = np.exp(heights - (log_mass := log_sum(heights, 0))), np.exp(logs)
+    mean = (share * t).sum(axis=0)
+    return cavity.log_mass + log_mass, mean, (share * (t - mean) ** 2).sum(axis=0)
 
 
 def marginals(lower: Array) -> tuple[Array, Array]:
@@ -256,10 +268,10 @@ def sweep(sites: Sites, stand_ins: Array) -> tuple[Array, Array, Array]:
     variance, new = covariance.diagonal(0, 1, 2), stand_ins.copy()
     unsettled = np.zeros(len(mean))
     for factor, chosen, tilt in (
-        (EDGE, sites.bounded, _bounded),
+        (EDGE, sites.bounded & ~sites.powered, _bounded),
         (EDGE, sites.kinked, _kinked),
         (SMOOTH, sites.kind == Kind.STUDENT, _mixed),
-        (SMOOTH, sites.curved & (sites.kind == Kind.POWER), _powered),
+        (EDGE, sites.powered, _powered),
     ):
         if not (at := np.flatnonzero(chosen)).size:
             continue

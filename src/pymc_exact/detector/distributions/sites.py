@@ -13,7 +13,10 @@ import pymc_exact.detector.graph as gr
 from pymc_exact.detector import named_dims
 from pymc_exact.detector.graph import Value, symbolic
 from pymc_exact.detector.trace import Tracer
+from pymc_exact.limits import MAX_HYPERPARAMETERS
 from pymc_exact.quadrature.sites import Kind
+
+_SPARSEST = 0.25  # the least concentration whose tail towards zero the knots reach the end of
 
 
 @dataclass(frozen=True)
@@ -35,8 +38,8 @@ class SitePrior:
 
 
 def _dirichlet(a: Value) -> SitePrior | None:
-    """Below one, a concentration puts a pole at zero, which no stand-in can follow."""
-    if symbolic(a) or (a < 1).any():
+    """A pole at zero gives the last share wild weights, so a short simplex is left to θ."""
+    if symbolic(a) or (a < (_SPARSEST if a.shape[-1] > MAX_HYPERPARAMETERS else 1)).any():
         return None
     return SitePrior(Kind.POWER, low=0.0, shape=a, simplex=True)
 

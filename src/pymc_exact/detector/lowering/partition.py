@@ -4,7 +4,7 @@ The input is which scalars each factor depends on. Scalars that no factor links,
 shared ones are given, are independent.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import scipy.sparse
@@ -17,6 +17,7 @@ type Incidence = scipy.sparse.csr_array
 """(factors, scalars)."""
 
 _FEWEST_COPIES = 5  # below which one rule over all their scalars is as quick as a plate
+_FEWEST_IN_A_FUNNEL = 3
 _CANDIDATES = 2 * limits.MAX_HYPERPARAMETERS  # scalars that are tried as shared ones
 _LARGEST_COPY = 300  # scalars; a larger independent part gains nothing from being on a plate
 
@@ -31,9 +32,17 @@ class Scalars:
     variable_size: Array
     alone: Array
     """Whether it must not be put on a plate."""
+    funnel: bool
+    """Whether some have an unknown scale, which a plate copes with better than one rule does."""
+
+    @property
+    def fewest_copies(self) -> int:
+        return _FEWEST_IN_A_FUNNEL if self.funnel else _FEWEST_COPIES
 
     def __getitem__(self, at: Array) -> Scalars:
-        return Scalars(self.numerical[at], self.states[at], self.variable_size[at], self.alone[at])
+        return Scalars(
+            self.numerical[at], self.states[at], self.variable_size[at], self.alone[at], self.funnel
+        )
 
     def fit_a_copy(self, labels: Array) -> Array:
         """For each label: whether its scalars are few enough to be one copy of a plate."""
@@ -44,12 +53,13 @@ class Scalars:
 
     @property
     def within_limits(self) -> bool:
-        continuous = (self.numerical & (self.states == 0)).sum()
-        log_states = np.log(np.maximum(self.states, 1)).sum()
-        return bool(
-            continuous <= limits.MAX_HYPERPARAMETERS
-            and log_states < np.log(limits.MAX_DISCRETE_STATES + 0.5)
-        )
+        return within_limits(self.states[self.numerical])
+
+
+def within_limits(states: Array) -> bool:
+    """Whether some coordinates can be integrated together. A continuous one has 0 states."""
+    few = np.log(np.maximum(states, 1)).sum() < np.log(limits.MAX_DISCRETE_STATES + 0.5)
+    return bool(few and (states == 0).sum() <= limits.MAX_HYPERPARAMETERS)
 
 
 @dataclass(frozen=True)
@@ -147,10 +157,11 @@ def _shared(incidence: Incidence, scalars: Scalars) -> tuple[Array, Array] | Non
     labels = _without(incidence, shared)
     local = np.delete(np.arange(len(labels)), shared)
     local = local[scalars.numerical[local]]
-    theta = replace(scalars[shared], numerical=np.ones(len(shared), bool))
-    gains = len(np.unique(labels[local])) >= _FEWEST_COPIES and len(shared) <= len(local)
+    gains = len(np.unique(labels[local])) >= scalars.fewest_copies and len(shared) <= len(local)
     return (
-        (shared, labels) if theta.within_limits and (gains or not scalars.within_limits) else None
+        (shared, labels)
+        if within_limits(scalars.states[shared]) and (gains or not scalars.within_limits)
+        else None
     )
 
 
@@ -173,7 +184,7 @@ def partition(incidence: Incidence, scalars: Scalars) -> Partition:
     members = Grouping(unit, len(part))
     for k in np.arange(1, len(apart) + 1)[:, None]:
         own = members.members(k)[0]
-        if scalars.numerical[own].sum() < _FEWEST_COPIES and scalars[own].within_limits:
+        if scalars.numerical[own].sum() < scalars.fewest_copies and scalars[own].within_limits:
             continue
         rows = incidence[factors.members(k)[0]]
         rows = scipy.sparse.csr_array(

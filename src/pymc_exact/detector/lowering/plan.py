@@ -17,7 +17,7 @@ from pymc_exact.detector.lowering import pieces, sites, splitting
 from pymc_exact.detector.lowering.collapse import collapsed
 from pymc_exact.detector.lowering.incidence import Columns, X
 from pymc_exact.detector.lowering.joint import Joint
-from pymc_exact.detector.lowering.partition import Scalars
+from pymc_exact.detector.lowering.partition import Scalars, within_limits
 from pymc_exact.detector.lowering.tables import Tabulator
 from pymc_exact.detector.lowering.terms import Tabulated, Untabulated
 from pymc_exact.gaussian.terms import GaussianFactor
@@ -117,7 +117,7 @@ class Plan:
         if not (self.choices.sites and self._within_limits(np.arange(coordinates.size))):
             return part
         given = self.joint, self.choices.sites, functions, density.rest, prior, coordinates.size
-        return replace(part, sites=sites.site_block(*given))
+        return replace(part, sites=sites.site_block(*given, self._typical_x()))
 
     def _scalars(self) -> Scalars:
         count, variable_size = (
@@ -137,6 +137,7 @@ class Plan:
             np.append(self.coordinates.axes.states, np.zeros(self.size, int)),
             variable_size,
             alone,
+            bool(self.coordinates.non_centred),
         )
 
     def _within_limits(self, coordinates: Array) -> bool:
@@ -150,15 +151,23 @@ class Plan:
         spare += range(self.coordinates.size - apart, self.coordinates.size)
         counted = np.setdiff1d(coordinates, spare)
         states = np.append(self.coordinates.axes.states, 0).take(counted, mode="clip")
-        return Scalars(np.ones(len(counted), bool), states, states, states < 0).within_limits
+        return within_limits(states)
+
+    def _typical_x(self) -> Array:
+        """Its mean, given the typical θ."""
+        if self.size == 1:
+            return np.ones(1)
+        return np.nan_to_num(
+            self.joint.condition(self.typical, 1)[1].mean()[:, 0], posinf=0, neginf=0
+        )
 
     def _axes(self, joined: Array) -> Axes:
-        """Those of every scalar. An element of x starts at its mean, given the typical θ."""
+        """Those of every scalar."""
         names, start = np.full(self.size, "", object), np.zeros(self.size)
         if len(joined):
             for name, slots in self.joint.layout.slots.items():
                 names[slots] = name
-            start = np.nan_to_num(self.joint.condition(self.typical, 1)[1].mean()[:, 0])
+            start = self._typical_x()
         own, none = self.coordinates.axes, np.zeros(self.size, int)
         return Axes(
             np.append(own.names, names),

@@ -24,7 +24,7 @@ from pymc_exact.detector.lowering.joint import Joint
 from pymc_exact.detector.lowering.tables import Tabulator
 from pymc_exact.gaussian.rows import Rows, stack
 from pymc_exact.gaussian.terms import GaussianFactor
-from pymc_exact.utils.arrays import Array
+from pymc_exact.utils.arrays import Array, distinct
 
 _NONLINEAR = 2
 
@@ -106,6 +106,20 @@ def _with_sites(affine: Affine, degree: Array, rows: Rows) -> Rows:
     return stack([Rows(matrix, coefficient, np.append(rows.index[~moved], new.index), rows.weight)])
 
 
+def _shifted(rows: Rows, centre: Array) -> Rows:
+    """The rows in x less a centre, so that a response far from zero costs no digits."""
+    values = np.where(rows.index > 0, centre[rows.index], 0)
+    moved = np.flatnonzero(values)
+    if not len(moved):
+        return rows
+    ids, place = distinct(rows.coefficient[moved])
+    spread = scipy.sparse.csr_array((values[moved], (moved, place)), (len(values), len(ids)))
+    blocks = rows.matrix, rows.matrix @ spread
+    matrix = scipy.sparse.hstack(blocks, format="csr") if rows.sparse else np.hstack(blocks)
+    coefficient, index = np.append(rows.coefficient, ids), np.append(rows.index, 0 * ids)
+    return stack([Rows(matrix, coefficient, index, rows.weight)])
+
+
 def site_block(
     joint: Joint,
     priors: Mapping[str, SitePrior],
@@ -113,8 +127,9 @@ def site_block(
     factor: GaussianFactor,
     prior: GaussianBlock,
     coordinates: int,
+    centre: Array,
 ) -> SiteBlock:
-    """`factor` has all but the priors, on the table of `functions`."""
+    """`factor` has all but the priors, on the table of `functions`. `centre` is a likely x."""
     values = [joint.graph.unknowns[name].value for name in priors]
     table, bits = functions.coefficients.copy(), sum(value.deps for value in values)
     affine, degree = Affine(table, {}, bits), _degrees(table, bits)
@@ -127,7 +142,9 @@ def site_block(
         simplexes.append(first + at // value.shape[-1] if own.simplex else np.full(value.size, -1))
         kinds.append(np.full(value.size, own.kind))
         size += value.size
-    factor = replace(factor, rows=[_with_sites(affine, degree, rows) for rows in factor.rows])
+    shift = np.pad(centre, (0, size - len(centre)))
+    rows = [_shifted(_with_sites(affine, degree, rows), shift) for rows in factor.rows]
+    factor = replace(factor, rows=rows)
     columns = zip(*(own.parameters for own in priors.values()), strict=True)
     numbers = np.concatenate([table.source(v).ravel() for column in columns for v in column])
     functions, last = functions.of(table), np.arange(joint.layout.size, size)
