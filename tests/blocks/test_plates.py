@@ -297,3 +297,19 @@ def test_labels_that_index_their_means_are_summed_out_one_by_one():
     share = np.linspace(0, 1, 2001)[:, None]
     weight = ((1 - share) * np.exp(-2 * y) + share * np.exp(2 * y)).prod(axis=1)
     assert abs(found - weight @ share[:, 0] / weight.sum()) < 5e-4
+
+
+def test_draws_from_interpolated_rules_match_those_from_exact_ones(monkeypatch):
+    rng = np.random.default_rng(0)
+    y = rng.poisson(np.exp(rng.normal(0.3, 0.8, 500)), (4, 500))
+    with pm.Model():
+        rate = pm.math.exp(pm.Normal("a") + pm.HalfNormal("tau") * pm.Normal("z", shape=500))
+        pm.Poisson("y", rate, observed=y)
+        posterior = pe.solve()
+    quick = posterior.sample(random_seed=0)["posterior"]["z"]
+    monkeypatch.setattr("pymc_exact.blocks.plate_draws._ERROR", 0)
+    exact = posterior.sample(random_seed=0)["posterior"]["z"]
+    assert not quick.equals(exact)
+    assert abs(quick.mean(("chain", "draw")) - exact.mean(("chain", "draw"))).max() < 0.05
+    assert abs((quick - exact).mean()) < 1e-3
+    assert abs((quick.std(("chain", "draw")) / posterior.std()["z"]).mean() - 1) < 0.005

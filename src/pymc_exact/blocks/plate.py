@@ -5,7 +5,6 @@ quadrature over blocks, and is a block itself. Arrays have the axes (θ, compone
 copies), where a *component* is one mode in one state of the copy's discrete scalars.
 """
 
-import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -17,11 +16,13 @@ from pymc_exact.blocks.base import Axes, Block
 from pymc_exact.blocks.gaussian import Factors, GaussianBlock
 from pymc_exact.quadrature import copies
 from pymc_exact.quadrature.copies import Laplace, Rule
+from pymc_exact.quadrature.integrate import COARSE_TOLERANCE
 from pymc_exact.utils import parallel
 from pymc_exact.utils.arrays import EPS, Array, log_sum
 
 _BATCH = 2**18  # points times copies that are nodes_at at once
 _DEGREES_OF_FREEDOM = 6  # of the Student-t shapes that share a density out between its modes
+_LEVELS_PER_FOLD = 1.7, 0.9  # for each factor of e in the tolerance: on one axis, and on more
 _SUSPECT = 30  # times the error allowed, past which the rough estimate calls for a finer rule
 _REFINEMENTS = 2
 
@@ -228,51 +229,5 @@ class Plate(Block):
 
     def blurring_level(self, tolerance: float) -> int:
         """The level whose blurred nodes give probabilities to well within the tolerance."""
-        finer = (
-            0
-            if tolerance >= 1e-2
-            else round(np.log(1e-2 / tolerance) * (1.7 if self.dimension == 1 else 0.9))
-        )
-        return self.finest(max(self.coarse_level, finer))
-
-    def draw(self, theta: Array, tolerance: float, rng: np.random.Generator) -> Array:
-        """The block's points: each θ, with a draw of every copy's scalars given it."""
-        level = self.blurring_level(tolerance)
-        alike = not theta.size  # then one rule serves every draw
-        only = self._cumulative(theta[:1], level) if alike else None
-        batch = _BATCH // (
-            len(self) * (1 if alike else self.components * len(self.rule(level) or ()))
-        )
-        return np.concatenate([
-            self._draw(theta[at], *(only or self._cumulative(theta[at], level)), level, rng)
-            for at in parallel.pieces(len(theta), batch)
-        ])  # fmt: skip
-
-    def _cumulative(self, theta: Array, level: int) -> tuple[WeightedNodes, Array]:
-        """The nodes, and their running weights for each θ and copy, laid on one rising line."""
-        found = self._unconditional(level) if not theta.size else self.nodes_at(theta, level)
-        weight = found.rule.sharpened(np.moveaxis(found.weight, -1, 1)).reshape(
-            len(theta) * len(self), -1
-        )
-        running = weight.cumsum(axis=1)
-        return found, (running / running[:, -1:] + np.arange(len(running))[:, None]).ravel()
-
-    @cached_property
-    def _unconditional(self) -> Callable[[int], WeightedNodes]:
-        return functools.cache(lambda level: self.nodes_at(np.zeros((1, 0)), level))
-
-    def _draw(
-        self, theta: Array, found: WeightedNodes, line: Array, level: int, rng: np.random.Generator
-    ) -> Array:
-        """Pick a node by its sharpened weight, and blur it."""
-        rule, shape = found.rule, (len(theta), len(self))
-        row = np.arange(len(theta) if theta.size else 1)[:, None]
-        copy, nodes = np.arange(len(self)), self.components * len(rule)
-        place = row * len(self) + copy
-        chosen = line.searchsorted((place + rng.random(shape)).T, side="right").T - place * nodes
-        component, node = np.divmod(chosen.clip(0, nodes - 1), len(rule))
-        cells = rule.cells[node] + copies.BLUR * rng.standard_normal((*shape, self.dimension))
-        rate, modes = copies.stretch(level), found.modes[row, component, copy]
-        z = np.sinh(rate * rule.spacing * cells) / rate
-        u = modes.centre + np.einsum("tcij,tcj->tci", modes.root, z)
-        return self.points(theta, u[:, None], component // (self.components // len(self.states)))
+        finer = round(np.log(COARSE_TOLERANCE / tolerance) * _LEVELS_PER_FOLD[self.dimension > 1])
+        return self.finest(max(self.coarse_level, finer, 1))

@@ -12,6 +12,8 @@ from pymc_exact.blocks.readout import Reader
 from pymc_exact.gaussian import stacked
 from pymc_exact.utils.arrays import Array
 
+_NEGLIGIBLE = 1e-24  # a row's squared length, beside the identity
+
 
 def suffix_densities(reader: Reader, points: Array, allowed: Array) -> Array:
     """Of the first 1, 2, ... rows given all other data, (rows, nodes). The family is `LEFT_OUT`."""
@@ -20,22 +22,22 @@ def suffix_densities(reader: Reader, points: Array, allowed: Array) -> Array:
         return np.cumsum(base - white**2 / 2, axis=0)
     out, linear = np.empty((reader.size, len(points))), reader.linear
     assert linear
+    support = linear.support[0]
+    block = reader.block
 
     def fill(at: slice) -> None:
         table = reader.table(points[at])
-        conditional = reader.block.condition(points[at], allowed[at])[1]
+        conditional = block.condition(points[at], allowed[at])[1]
         means, base = linear(table, conditional.mean()), table[reader.parameters[2]]
-        vectors = np.zeros((reader.system.size, reader.size))
-        for k in range(at.stop - at.start):
-            vectors[linear.support[0]] = linear.dense_at(table[:, [k]])[0].T
-            root = conditional.root(k, vectors)
-            root = root[root.any(axis=1)]
+        for k, rows in enumerate(linear.dense_at(table)):
+            root = conditional.root_of(k, block.system.size, support, rows.T)
+            root = root[np.vecdot(root, root) > _NEGLIGIBLE]  # it dies away along a chain
             lower = _leading_factor(np.eye(reader.size) - root.T @ root)
             white = stacked.solve_lower(lower, means[: len(lower), [k]])[:, 0]
             terms = base[: len(lower), k] + np.log(lower.diagonal()) - white**2 / 2
             out[:, at.start + k] = np.append(terms.cumsum(), [np.nan] * (reader.size - len(lower)))
 
-    reader.block.run(fill, reader.batches(len(points)))
+    block.run(fill, block.batches(len(points), reader.table.width + reader.size * len(support)))
     return out
 
 

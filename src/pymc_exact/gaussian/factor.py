@@ -60,6 +60,12 @@ class Conditional(ABC):
     def root(self, node: int, vectors: Array) -> Array:
         """B such that BᵀB is the covariance of `vectors.T @ x` at one node."""
 
+    def root_of(self, node: int, size: int, indices: Array, vectors: Array) -> Array:
+        """As `root`, for vectors that are zero except at some of the `size` indices."""
+        whole = np.zeros((size, vectors.shape[1]))
+        whole[indices] = vectors
+        return self.root(node, whole)
+
     @abstractmethod
     def losses(self) -> Array:
         """A thorough estimate of the rounding error that each index suffers."""

@@ -81,10 +81,12 @@ def _within_gaussian(marginals: OfBlock, theta: Array, allowed: Array, weight: A
     total = np.zeros((reader.size, reader.size))
     for at in reader.batches(len(theta)):
         conditional = reader.block.condition(theta[at], allowed[at], reader.system)[1]
-        vectors = np.zeros((at.stop - at.start, reader.system.size, reader.size))
-        vectors[:, reader.linear.support[0]] = reader.linear.dense_at(reader.table(theta[at])).mT
+        vectors, support = (
+            reader.linear.dense_at(reader.table(theta[at])).mT,
+            reader.linear.support[0],
+        )
         for k, share in enumerate(weight[at]):
-            root = conditional.root(k, vectors[k])
+            root = conditional.root_of(k, reader.system.size, support, vectors[k])
             total += share * (root.T @ root)
         parallel.report(at.stop, len(weight))
     return total

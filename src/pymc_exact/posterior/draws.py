@@ -8,6 +8,7 @@ import numpy as np
 import xarray as xr
 
 from pymc_exact.blocks.plate import Plate
+from pymc_exact.blocks.plate_draws import PlateSampler
 from pymc_exact.detector import Evaluator
 from pymc_exact.errors import quoted
 from pymc_exact.gaussian.perturbation import PerturbAndSolve
@@ -75,7 +76,11 @@ class Sampler:
         return found.part.block.batches(count, factored=bool(len(found.centre)) and not shortcut)
 
     def _blocks(
-        self, thetas: Sequence[Array], count: int, rng: np.random.Generator
+        self,
+        thetas: Sequence[Array],
+        samplers: Sequence[list[PlateSampler]],
+        count: int,
+        rng: np.random.Generator,
     ) -> tuple[Array, Array]:
         """The coordinates (draws, coordinates) and x (indices, draws) of the whole model."""
         plan, x = self.fit.plan, np.ones((1, count))
@@ -86,11 +91,11 @@ class Sampler:
             return theta, x
         size = plan.coordinates.size
         scalars = np.zeros((size + plan.size, count))
-        for (found, plates), theta, shortcut in zip(
-            self.parts, thetas, self.shortcuts, strict=True
+        for (found, _), plates, theta, shortcut in zip(
+            self.parts, samplers, thetas, self.shortcuts, strict=True
         ):
             drawn = [(found.part.block, theta, shortcut)]
-            drawn += [(p.block, p.draw(theta, found.tolerance, rng), None) for p in plates]
+            drawn += [(p.plate.block, p(theta, rng), None) for p in plates]
             for block, points, quick in drawn:
                 assert block.indices is not None
                 scalars[block.coordinates] = points.T
@@ -110,10 +115,17 @@ class Sampler:
         """Pass draws to `out` as they are made. Each batch has a generator of its own."""
         batches = self._batches(count)
         seeds = np.random.SeedSequence(rng.integers(2**63, size=2).tolist()).spawn(len(batches))
+        samplers = [
+            [PlateSampler(plate, found.tolerance, theta) for plate in plates]
+            for (found, plates), theta in zip(self.parts, thetas, strict=True)
+        ]
+        parallel.run(lambda sampler: sampler.interpolant, [s for own in samplers for s in own])
 
         def fill(k: int) -> None:
             at, own = batches[k], np.random.Generator(np.random.SFC64(seeds[k]))
-            points, x = self._blocks([theta[at] for theta in thetas], at.stop - at.start, own)
+            points, x = self._blocks(
+                [theta[at] for theta in thetas], samplers, at.stop - at.start, own
+            )
             self.evaluator(
                 points,
                 x,

@@ -5,6 +5,7 @@ evidences of two prefixes. Those of many shorter prefixes follow from one fit by
 nodes. The model is refitted at the far end of each such run, which checks it and starts the next.
 """
 
+import itertools
 from functools import cache
 
 import numpy as np
@@ -18,11 +19,12 @@ from pymc_exact.detector import Origins
 from pymc_exact.errors import InvalidModelError, SolveError
 from pymc_exact.posterior.fit import Fit
 from pymc_exact.posterior.labels import Labels
-from pymc_exact.posterior.reweighting import TOLERANCE, integrate
-from pymc_exact.quadrature.types import Nodes
+from pymc_exact.posterior.reweighting import TOLERANCE, reweighted, stages
 from pymc_exact.utils import parallel
 from pymc_exact.utils.arrays import Array
 
+_STAGES = 3
+_WORTH_A_REFIT = 16  # times in a run
 _MOST_ROWS = 256  # in one run, whose cost at a node grows as their square
 
 
@@ -49,7 +51,7 @@ def backtest(fit: Fit, labels: Labels, start: int, horizon: int) -> ELPDDataLFO:
 
     evidence, time, refits = np.zeros(origins.length + 1), origins.length, []
     while time > start:
-        run = _reweighted(origins, until(time), start, time)
+        run = _reweighted(origins, until(time), start, time, horizon)
         # A mode that has mass only without these data shows as a gap at the far end.
         while len(run) > 1 and not _agree(until(time), until(time - len(run)), run[-1]):
             refits.append(time - len(run))
@@ -105,7 +107,7 @@ def _agree(later: Fit, earlier: Fit, between: float) -> bool:
     return bool(abs(gap) < 2 * TOLERANCE + sum(p.error for p in (*later.parts, *earlier.parts)))
 
 
-def _reweighted(origins: Origins, fit: Fit, start: int, time: int) -> Array:
+def _reweighted(origins: Origins, fit: Fit, start: int, time: int, horizon: int) -> Array:
     """The log density of the last 1, 2, ... times given the earlier ones, as far as it is sure."""
     each = sum(int(np.prod(shape[1:])) for shape in origins.shapes.values())
     first, (found, *_) = max(start, time - _MOST_ROWS // each), fit.parts
@@ -116,10 +118,16 @@ def _reweighted(origins: Origins, fit: Fit, start: int, time: int) -> Array:
     (located,) = detector.locate(fit.plan, quantities, together=True)
     latest_first = np.argsort(-np.concatenate(times), kind="stable")
     reader = Reader(located.readout.reordered(latest_first), found.part.block)
-
-    def holdouts(some: Array, nodes: Nodes) -> tuple[Array, Array]:
-        densities = suffix_densities(reader, *found.at(nodes))[each * (some + 1) - 1]
-        return densities, densities
-
-    values, _, unsure = integrate(found, holdouts, time - first)
-    return values[: np.append(unsure, True).argmax()]
+    before, best = np.full(time - first, np.nan), np.zeros(0)
+    for step, stage in enumerate(itertools.islice(stages(found), _STAGES)):
+        densities = suffix_densities(reader, *found.at(stage.rule))[each - 1 :: each]
+        values, _, error = reweighted(stage.rule, densities, densities)
+        if stage.grids:  # only the differences that are reported need to have settled
+            change = np.append(np.zeros(horizon), values - before)
+            error = np.maximum(error, np.abs(change[horizon:] - change[:-horizon]))
+        sure, before = np.append(error <= 2 * TOLERANCE, False).argmin(), values
+        best = values[:sure] if sure >= len(best) else best
+        # A refit costs about as much as a finer rule.
+        if len(best) == len(values) or (step and len(best) >= _WORTH_A_REFIT):
+            break
+    return best

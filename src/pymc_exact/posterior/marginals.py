@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 
 import numpy as np
@@ -79,19 +79,18 @@ class OfBlock(_OverTheta):
 
     reader: Reader
     grows: bool
-    _known: tuple[object, list[Array]] = (None, [])
-    """The parameters at the first nodes of a series of rules, which later rules share."""
+    _known: dict[int, tuple[object, list[Array]]] = field(default_factory=dict)
+    """The parameters on each rule, or at the first nodes of each series of rules."""
 
     def _parameters(self, nodes: Nodes) -> list[Array]:
         self._require_room(self.reader.size, len(nodes))
-        series, known = self._known
-        if nodes.series is None or nodes.series is not series:
-            known = [np.zeros((self.reader.size, 0)) for _ in self.reader.parameters]
+        key = nodes.series or nodes
+        none = [np.zeros((self.reader.size, 0)) for _ in self.reader.parameters]
+        known = self._known.get(id(key), (key, none))[1]
         if (have := known[0].shape[1]) < len(nodes) or not have:
             more = self.reader(*(values[have:] for values in self.fit.at(nodes)))
             known = list(map(np.hstack, zip(known, more, strict=True))) if have else more
-            if nodes.series is not None:
-                self._known = nodes.series, known
+            self._known[id(key)] = key, known
         return [values[:, : len(nodes)] for values in known]
 
     def _given(self, known: Divergent, nodes: Nodes) -> tuple[Array, Array]:
@@ -312,7 +311,9 @@ class OfPlate(_OverTheta):
             if (is_lumpy(*given).any() and nodes.replicate is None) or len(nodes) > max(
                 room, _FEW_NODES
             ):
-                wanted = _DENSE[0] if is_lumpy(*given, ratio=1.0).any() else _FEW_NODES
+                # Twice the nodes for each further sd by which θ moves a scalar.
+                moved = sum(is_lumpy(*given, ratio=sds).any() for sds in (1.0, 2.0, 3.0))
+                wanted = _FEW_NODES << (3 if moved and self.fit.tolerance < 1e-2 else moved)
                 return sampling.dense_nodes(
                     integrator, 2 ** int(np.log2(np.clip(room, _FEW_NODES, wanted)))
                 )

@@ -4,11 +4,12 @@ Over θ, 1 / p(y_g | rest) is the posterior mean of 1 / p(y_g | rest, θ).
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from pymc_exact.posterior.fit import PartFit
+from pymc_exact.quadrature.integrate import Stage
 from pymc_exact.quadrature.types import Nodes
 from pymc_exact.utils import parallel
 from pymc_exact.utils.arrays import Array, log_sum
@@ -17,10 +18,11 @@ type Holdouts = Callable[[Array, Nodes], tuple[Array, Array]]
 """For some of a block's units: log densities (units, nodes) without and with their own data."""
 
 TOLERANCE = 3e-3  # nats a unit
+_STAGES = 4
 _FEW_REFITS = 4  # which cost less than a finer rule for every unit
 
 
-def _reweighted(rule: Nodes, without: Array, within: Array) -> tuple[Array, Array, Array]:
+def reweighted(rule: Nodes, without: Array, within: Array) -> tuple[Array, Array, Array]:
     """Log predictive densities without and with each unit, and a bound on the first's error."""
     log_weight = rule.log_weight - rule.log_total
     # Where nothing else informs a unit, its density is lost in rounding.
@@ -36,24 +38,31 @@ def _reweighted(rule: Nodes, without: Array, within: Array) -> tuple[Array, Arra
     return -total, log_sum(np.nan_to_num(within, nan=-np.inf) + log_weight, 1), error
 
 
+def stages(fit: PartFit) -> Iterator[Stage]:
+    """A few ever finer rules. A grid's first is coarser than the fit's, to compare that with."""
+    integrator, settled = fit.integrator, fit.integrator.settled[0].level
+    family = integrator.levels(settled.family, settled.refits)
+    first = max([level.size for level in family].index(settled.size) - (not settled.random), 0)
+    for step, level in enumerate(family[first : first + _STAGES]):
+        depth = settled.depth * (2 if step > 1 and level.grows else 1)
+        if (stage := integrator.stage(dataclasses.replace(level, depth=depth))) is None:
+            return
+        yield stage
+
+
 def integrate(fit: PartFit, holdouts: Holdouts, count: int) -> tuple[Array, Array, Array]:
     """As `_reweighted`, on rules that are fine enough, and whether each unit is still unsure."""
     integrator, todo = fit.integrator, np.arange(count)
     if not integrator.basins and count:
-        left_out, within, error = _reweighted(fit.nodes, *holdouts(todo, fit.nodes))
+        left_out, within, error = reweighted(fit.nodes, *holdouts(todo, fit.nodes))
         return left_out, within, ~(error <= TOLERANCE)
-    settled = integrator.settled[0].level
-    family = integrator.levels(settled.family, settled.refits)
-    first = [level.size for level in family].index(settled.size) - (not settled.random)
     left_out, within = np.full((2, count), np.nan)
-    for step, level in enumerate(family[first : first + 4]):
-        depth = settled.depth * (2 if step > 1 and level.grows else 1)
-        if (stage := integrator.stage(dataclasses.replace(level, depth=depth))) is None:
-            break
+    for step, stage in enumerate(stages(fit)):
+        level = stage.level
         unsure = []
         for at in parallel.pieces(len(todo), 2**24 // len(stage.rule)):
             some = todo[at]
-            found, within[some], error = _reweighted(stage.rule, *holdouts(some, stage.rule))
+            found, within[some], error = reweighted(stage.rule, *holdouts(some, stage.rule))
             if not level.random:
                 error = np.maximum(error, np.abs(found - left_out[some]))
             left_out[some] = found

@@ -18,6 +18,7 @@ from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from scipy import stats
 
 from pymc_exact.blocks.gaussian import GaussianBlock
+from pymc_exact.blocks.plate_draws import PlateSampler
 from pymc_exact.detector import Evaluator
 from pymc_exact.posterior.fit import Fit
 from pymc_exact.quadrature import sampling
@@ -83,7 +84,10 @@ def _blocks(fit: Fit, rng: np.random.Generator) -> list[tuple[GaussianBlock, Arr
     for found in fit.parts:
         theta = found.part.points(*sampling.draw(found.integrator, rng, 1))
         blocks.append((found.part.block, theta))
-        blocks += [(p.block, p.draw(theta, found.tolerance, rng)) for p in found.part.plates]
+        blocks += [
+            (p.block, PlateSampler(p, found.tolerance, theta)(theta, rng))
+            for p in found.part.plates
+        ]
     return blocks
 
 

@@ -88,6 +88,8 @@ def predicted(
         return Prediction(fitted, data, coords, probes)
     if not _is_serial(old, later[0]):
         try:
+            for rv in old.observed:  # a quick test, before the fit is extended
+                relabelling.require_meaning(rv, old, asked, data)
             return Prediction(fitted, data, coords, probes)
         except SolveError:
             if not any(later[0] in old.dims_of(rv.name) for rv in old.free):
