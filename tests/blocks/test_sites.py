@@ -112,7 +112,10 @@ def test_updating_saving_predicting_and_validating(tmp_path):
     new = noise(2, 40, seed=5)
     expected = new @ truth["beta"][0], np.sqrt(1 + new**2 @ truth["beta"][1] ** 2)
     assert worst_error(whole.predict({"x": new}), {"y": expected}) < 0.01
-    assert pe.validate(model, mcmc=False).verdict == "agree"
+    assert (
+        pe.validate(model, nuts_sampler="nutpie", random_seed=0, progressbar=False).verdict
+        == "agree"
+    )
 
 
 def test_too_many_are_refused_at_once():

@@ -29,7 +29,10 @@ def _axis(prior, centre, sd):
     (low, high), width = prior.support(), prior.ppf(0.75) - prior.ppf(0.25)
     graded = np.geomspace(min(width, sd) / 16, 30 * max(sd, abs(centre - prior.median())), 11)
     peaks = [end for end in (low, high) if np.isfinite(end)] or [prior.median()]
-    edges = [centre + sd * np.arange(-8, 8.1), *(p + np.r_[-graded, 0, graded] for p in peaks)]
+    edges = [
+        centre + sd * np.arange(-14, 14.1, 0.75),
+        *(p + np.r_[-graded, 0, graded] for p in peaks),
+    ]
     edges = np.unique(np.concatenate(edges).clip(low, high))
     nodes, weights = np.polynomial.legendre.leggauss(4)
     points = (edges[:-1, None] + np.diff(edges)[:, None] * (nodes + 1) / 2).ravel()

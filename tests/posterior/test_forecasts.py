@@ -274,3 +274,33 @@ def test_lfo_finds_the_mode_that_later_data_rule_out():
 def test_lfo_refuses_origins_outside_the_data(start, horizon, error):
     with pytest.raises((pe.InvalidModelError, TypeError), match=error):
         pe.solve(autoregression(lambda: pm.Normal("rho", shape=2))).lfo(start, horizon=horizon)
+
+
+def test_slips_in_a_forecast_are_named():
+    days = pd.date_range("2020-01-01", periods=12)
+
+    def fitted(**length):
+        with pm.Model(coords={"day": days, "shop": ["a", "b"]}):
+            level = pm.GaussianRandomWalk("level", init_dist=pm.Normal.dist(), dims="day", **length)
+            effect = pm.Data("x", noise(12, 2), dims=("day", "shop")) @ pm.Normal(
+                "beta", dims="shop"
+            )
+            pm.Normal(
+                "y",
+                level + effect + pm.Data("offset", noise(12), dims="day"),
+                observed=SERIES,
+                dims="day",
+            )
+            return pe.solve()
+
+    data, coords = (
+        {"x": pd.DataFrame({"b": [1.0], "a": [0.0]}), "offset": [0.0]},
+        {"day": ["2020-01-13"]},
+    )
+    assert fitted().predict(data, coords=coords).mean()["y"].size == 1
+    with pytest.raises(pe.InvalidModelError, match="steps="):
+        fitted(steps=11).predict(data, coords=coords)
+    with pytest.raises(pe.InvalidModelError, match="values of 'offset'"):
+        fitted().predict({"x": data["x"]}, coords=coords)
+    with pytest.raises(pe.InvalidModelError, match="extra column 'y'"):
+        fitted().predict(data | {"x": data["x"].assign(y=1)}, coords=coords)

@@ -125,3 +125,26 @@ def test_a_continuous_step(when, prior):
         posterior.cdf("when", 16 / unit), mass[points < 16].sum() / mass.sum(), atol=5e-4
     )
     assert pe.validate(model, mcmc=False).verdict == "agree"
+
+
+@pytest.mark.parametrize("continuous", [False, True])
+def test_a_vague_change_in_a_rate_puts_a_grid_around_each_state(continuous):
+    t = np.arange(80)
+    y = np.random.default_rng(4).poisson(np.where(t < 50, 12, 15))
+    with pm.Model() as model:
+        rate = pm.Exponential("rate", 0.1, shape=2)
+        when = pm.Uniform("when", 0, 79) if continuous else pm.DiscreteUniform("when", 1, 79)
+        pm.Poisson("y", pt.switch(t < when, rate[0], rate[1]), observed=y)
+    shape = 1 + np.column_stack([y.cumsum(), y.sum() - y.cumsum()])[:-1]
+    exposure = 0.1 + np.column_stack([t[1:], 80 - t[1:]])
+    weight = special.softmax((special.gammaln(shape) - shape * np.log(exposure)).sum(axis=1))
+    posterior = pe.solve(model)
+    assert fit_of(posterior).parts[0].integrator.settled[0].level.family.name == "ALIGNED"
+    rate = moments(weight, shape / exposure, shape / exposure**2)
+    assert_moments(
+        posterior, 1e-3, rate=rate, when=moments(weight, t[1:] - continuous / 2, continuous / 12)
+    )
+    below = weight @ stats.gamma.cdf(13.0, shape, scale=1 / exposure)
+    assert_allclose(posterior.cdf("rate", 13.0), below, atol=5e-4)
+    draws = posterior.sample(5000, random_seed=0)["posterior"]["rate"]
+    assert_allclose((draws < 13).mean(("chain", "draw")), below, atol=0.01)

@@ -51,6 +51,10 @@ class Table(Protocol):
         """Whether any continuous hyperparameter enters them."""
 
     @property
+    def is_discrete(self) -> bool:
+        """Whether any discrete coordinate may enter them."""
+
+    @property
     def explodes(self) -> bool:
         """Whether they may grow faster than any power."""
 

@@ -1,8 +1,9 @@
 """A model's variables, labels and data, frozen at one moment."""
 
 import copy
+import datetime
 import hashlib
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,6 +58,14 @@ def _arrays(outputs: Iterable[Variable]) -> Iterator[Variable]:
             yield var
         elif isinstance(var.owner.op, HasInnerGraph) and not is_random(var.owner):
             yield from _arrays(var.owner.op.inner_outputs)
+
+
+def _like(fitted: Sequence[Any], labels: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Labels as they were given, but with text read as dates along a dimension of dates."""
+    dates = len(fitted) and isinstance(fitted[0], datetime.datetime | np.datetime64)
+    if dates and all(isinstance(label, str) for label in labels):
+        return tuple(pd.DatetimeIndex(labels, tz=getattr(fitted[0], "tzinfo", None)))
+    return labels
 
 
 class Snapshot:
@@ -212,7 +221,7 @@ class Snapshot:
                 f"The model has no dimension {quoted(unknown)}. "
                 f"It has {quoted(self.lengths) or 'none'}."
             )
-        labels = {dim: tuple(values) for dim, values in coords.items()}
+        labels = {dim: _like(self.coords.get(dim, ()), tuple(new)) for dim, new in coords.items()}
         lengths = {dim: (len(v), f"its coords have {len(v)}") for dim, v in labels.items()}
         for name, given in data.items():
             container = self._container(name)
@@ -288,6 +297,12 @@ class Snapshot:
             if not axis and not any(dim in self.dims_of(rv.name) for rv in self.free):
                 continue
             wanted = pd.Index(coords[dim], tupleize_cols=False)
+            if axis and set(own) != set(wanted) and not set(own).isdisjoint(wanted):
+                odd = [f"has no column {quoted([k])}" for k in wanted if k not in own]
+                odd += [f"has the extra column {quoted([k])}" for k in own if k not in wanted]
+                raise InvalidModelError(
+                    f"'{name}' {odd[0]}. Its columns are the labels of '{dim}'."
+                )
             if len(own) != len(wanted) or not own.is_unique:
                 continue
             places = pd.Index(list(own), tupleize_cols=False).get_indexer(wanted)

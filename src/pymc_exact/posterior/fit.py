@@ -242,10 +242,9 @@ def _find_modes(
             and not plan.choices.every_state
             and (found := states.with_mass(density, prior, tolerance))
         ):
-            kept, peaks, modes = found
-            part = replace(part, kept=kept)
-            density = replace(part.density(allowed), guide=states.guide(peaks))
-            return part, density, PriorRange(density), modes
+            part = replace(part, kept=found.states) if len(found.states) < density.states else part
+            density = found.informing(part.density(allowed))
+            return part, density, PriorRange(density), found.modes
         return part, density, prior, find_modes(density, prior, first)
     except AccuracyError:
         detector.require_digits(plan, part, _best_point(part, density, density.start), 0.0)

@@ -15,6 +15,7 @@ from pymc_exact.errors import AccuracyError
 from pymc_exact.limits import require_room
 from pymc_exact.posterior.fit import PartFit
 from pymc_exact.quadrature import sampling
+from pymc_exact.quadrature.integrate import Rule
 from pymc_exact.quadrature.marginals import marginal
 from pymc_exact.quadrature.moments import Divergent, Moments
 from pymc_exact.quadrature.tails import of_powers
@@ -26,6 +27,7 @@ type Mixtures = Iterator[tuple[Array | slice, Mixture]]
 """The marginals of some of the scalars asked for at a time, and which ones they are."""
 
 _FEW = 48  # functions of θ alone that get a continuous marginal each
+_MOST_LINES = 1000  # states times the cube of the axes, which is about what such a marginal costs
 _FEW_NODES = 512  # closely packed ones, which do for scalars that θ moves by under an sd
 _LIGHT = 1e-9  # the weight below which a node is left out of a mixture
 _DENSE = (2**12, 2**16)  # the fewest and the most closely packed nodes to start from
@@ -237,6 +239,10 @@ class OfBlock(_OverTheta):
             reader.is_function
             and self._smoothness
             and integrator.settled[0].grids
+            and not (
+                self._by_state
+                and integrator.density.states * integrator.density.dimension**3 > _MOST_LINES
+            )
             and lumpy.sum() <= _FEW
         ):
             for k in np.flatnonzero(lumpy):
@@ -245,6 +251,14 @@ class OfBlock(_OverTheta):
         dense = self._dense[rows[lumpy]]
         blurs = smooth and isinstance(dense, Normals) and not dense.has_few_values
         yield np.flatnonzero(lumpy), dense.smoothed() if blurs else dense  # type: ignore[attr-defined]
+
+    @property
+    def _by_state(self) -> bool:
+        """Whether a function of θ must be followed in each discrete state."""
+        return (
+            self.reader.table.is_discrete
+            or self.fit.integrator.settled[0].level.family is Rule.ALIGNED
+        )
 
     @cached_property
     def _lines(self) -> dict[int, Mixture]:
@@ -258,6 +272,7 @@ class OfBlock(_OverTheta):
             weight, means, sds = marginal(
                 self.fit.integrator,
                 lambda u, state: one(part.points(u, state), np.zeros(len(u)))[0][0],
+                self._by_state,
             )
             kind = type(mixture(one.family, weight, [means[None], sds[None]]))
             self._lines[row] = kind(weight, (means[None], sds[None]), blurred=True)  # type: ignore[call-arg]

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Protocol
 
@@ -9,11 +10,13 @@ import numpy as np
 import scipy.ndimage
 from scipy.interpolate import make_interp_spline
 
-from pymc_exact.quadrature.profiles import Basin
-from pymc_exact.quadrature.types import Nodes, log_sum
+from pymc_exact.quadrature.profiles import Basin, SinhMap
+from pymc_exact.quadrature.types import LogDensity, Nodes, log_sum
 from pymc_exact.utils.arrays import Array
 
-_LARGEST_BOX = 2**24
+_CLEAR = 6.0  # sds around each state's peak, which must be free of walls
+_ALIGNED_STRETCH = 0.3
+_LARGEST_BOX = 2**22
 _HIGH_PASS = 6  # the order of differences that leave only what alternates from node to node
 
 
@@ -47,6 +50,10 @@ class Grid(ABC):
     rule: Nodes
     bounds: list[tuple[float, float]]
     spacing: float
+
+    def placed(self, z: Array, state: int | None) -> Array:
+        """Points u in one state, or in any."""
+        return self.mapping(z)
 
     @property
     def misfit(self) -> float:
@@ -109,7 +116,9 @@ def _axis_moments(axes: Sequence[Array], weight: Array) -> Array:
 class Trapezoid(Grid):
     """The trapezoid rule, grown outwards for as long as there is mass."""
 
-    def __init__(self, basin: Basin, mapping: Map, spacing: float, depth: float, most: int) -> None:
+    def __init__(
+        self, basin: Basin | Aligned, mapping: Map, spacing: float, depth: float, most: int
+    ) -> None:
         self.mapping, self.spacing, size = mapping, spacing, basin.density.dimension
         half = int(5.6 / spacing)
         if (2 * half + 1) ** size > 2 * most:
@@ -169,6 +178,43 @@ class Trapezoid(Grid):
         return _resampled(root, [np.sinc(gap) for gap in gaps]) ** 2 * (root[nearest] > 0)
 
 
+@dataclass(frozen=True)
+class Aligned:
+    """A density with each discrete state in its own standardised coordinates.
+
+    The states then all look alike, so that one small grid serves however they differ in θ.
+    """
+
+    density: LogDensity
+    centre: Array
+    root: Array
+
+    def placed(self, v: Array, state: Array | int) -> Array:
+        return self.centre[state] + np.matvec(self.root[state], v)
+
+    def by_state(self, v: Array) -> Array:
+        states = np.arange(self.density.states)
+        u = self.centre + np.tensordot(v, self.root, (1, 2))
+        values = self.density.at(u.reshape(-1, v.shape[1]), np.tile(states, len(v)))
+        values = values.reshape(len(v), -1) + np.linalg.slogdet(self.root)[1]
+        if np.isinf(values[np.linalg.norm(v, axis=1) < _CLEAR]).any():
+            raise TooLargeError  # the other rules know how to follow a wall
+        return values
+
+
+class AlignedTrapezoid(Trapezoid):
+    def __init__(self, aligned: Aligned, spacing: float, depth: float, most: int) -> None:
+        size, self.aligned = aligned.density.dimension, aligned
+        rates = np.full(size, _ALIGNED_STRETCH)
+        super().__init__(
+            aligned, SinhMap(0 * rates, np.eye(size), rates, rates), spacing, depth, most
+        )
+        self.rule = replace(self.rule, u=aligned.placed(self.rule.u, self.rule.state), voids=None)
+
+    def placed(self, z: Array, state: int | None) -> Array:
+        return self.aligned.placed(self.mapping(z), state or 0)
+
+
 def _sharpened(density: Array, axis: int, variance: float) -> Array:
     """Undo, in advance, a blur along an axis whose variance is given in cells²."""
     side = variance / 2
@@ -198,7 +244,7 @@ def place(grid: Grid, state: int | None, uniforms: Array) -> Array:
         axis[cell] + (axis[1] - axis[0]) * (shift - 0.5)
         for axis, cell, shift in zip(axes, cells, uniforms.T[1:], strict=True)
     ]
-    return grid.mapping(np.stack(z, axis=1))
+    return grid.placed(np.stack(z, axis=1), state)
 
 
 BLUR = 1.1
@@ -215,4 +261,4 @@ def lines(grid: Grid, state: int | None, axis: int) -> tuple[Array, Array]:
     weight = np.moveaxis(weight, axis, -1).reshape(-1, len(axes[axis]))
     z = np.moveaxis(mesh(axes), axis, -2).reshape(*weight.shape, size)
     kept = weight.sum(axis=1) > 1e-8 * weight.sum()
-    return grid.mapping(z[kept]), weight[kept] / weight[kept].sum()
+    return grid.placed(z[kept], state), weight[kept] / weight[kept].sum()

@@ -12,7 +12,15 @@ from functools import cached_property
 import numpy as np
 
 from pymc_exact.errors import AccuracyError, InvalidModelError, quoted
-from pymc_exact.quadrature.grids import Grid, Hermite, Map, TooLargeError, Trapezoid
+from pymc_exact.quadrature.grids import (
+    Aligned,
+    AlignedTrapezoid,
+    Grid,
+    Hermite,
+    Map,
+    TooLargeError,
+    Trapezoid,
+)
 from pymc_exact.quadrature.moments import Divergent, Moments
 from pymc_exact.quadrature.newton import Mode, PriorRange
 from pymc_exact.quadrature.profiles import Basin, improper
@@ -72,12 +80,14 @@ class Rule(Enum):
     TRAPEZOID = auto()
     RIDGE = auto()
     """The trapezoid rule along a curved ridge."""
+    ALIGNED = auto()
+    """The trapezoid rule around each discrete state's own peak."""
     SOBOL = auto()
 
     @property
     def grows(self) -> bool:
         """Whether it follows the mass outwards, down to a depth."""
-        return self in (Rule.TRAPEZOID, Rule.RIDGE)
+        return self in (Rule.TRAPEZOID, Rule.RIDGE, Rule.ALIGNED)
 
 
 @dataclass(frozen=True)
@@ -180,7 +190,9 @@ class Integrator:
             if not skewed or (skewed < min(size, 3) and density.work > _COSTLY):
                 yield Rule.HERMITE, True
         if 0 < size <= GRID_AXES and smoothness:
-            if density.logarithmic.sum() > 1:
+            if density.peaks:
+                yield Rule.ALIGNED, False
+            elif density.logarithmic.sum() > 1:
                 yield from [(Rule.TRAPEZOID, True), (Rule.RIDGE, False)]
             yield Rule.TRAPEZOID, False
         yield Rule.SOBOL, False
@@ -253,12 +265,20 @@ class Integrator:
         if level.family is Rule.HERMITE:
             made.append(Hermite(self.basins[0], int(level.size)))
         else:
-            most = density.affordable(*_LARGEST_GRID)
+            seconds, fewest, most = _LARGEST_GRID
+            most = density.affordable(seconds, fewest, most) * 2 // max(len(self.basins), 2)
             try:
                 maps: list[tuple[Basin, Map]] = [(basin, basin.mapping) for basin in self.basins]
                 if level.family is Rule.RIDGE:  # one grid for the whole density
                     maps = [(self._ridge.basin, self._ridge)]
-                made += [Trapezoid(*pair, level.size, level.depth, most) for pair in maps]
+                if level.family is Rule.ALIGNED and density.peaks:
+                    made = [
+                        AlignedTrapezoid(
+                            Aligned(density, *density.peaks), level.size, level.depth, most
+                        )
+                    ]
+                else:
+                    made += [Trapezoid(*pair, level.size, level.depth, most) for pair in maps]
             except TooLargeError:
                 return None
             if level.family is Rule.RIDGE and any(

@@ -8,12 +8,17 @@ from pymc_exact.quadrature.types import AtNodes
 from pymc_exact.utils.arrays import Array
 
 
-def marginal(integrator: Integrator, function: AtNodes) -> tuple[Array, Array, Array]:
-    """The weights, means and sds of a mixture of narrow normals."""
+def marginal(
+    integrator: Integrator, function: AtNodes, by_state: bool
+) -> tuple[Array, Array, Array]:
+    """The weights, means and sds of a mixture of narrow normals.
+
+    Without `by_state`, the function is the same in every discrete state.
+    """
     weights, means, sds = [], [], []
-    for grid, key, state, mass in sampling.parts(integrator, integrator.detailed):
+    for grid, key, state, mass in sampling.parts(integrator, integrator.detailed, by_state):
         size = len(grid.bounds)
-        probes = grid.mapping(np.concatenate([np.eye(size), -np.eye(size), [[0] * size]]))
+        probes = grid.placed(np.concatenate([np.eye(size), -np.eye(size), [[0] * size]]), key)
         values = function(probes, np.full(len(probes), state))
         axis = int(np.abs(values[:-1] - values[-1]).argmax()) % size
         u, weight = grids.lines(grid, key, axis)

@@ -13,13 +13,20 @@ from pymc_exact.quadrature.types import REPLICATES, Nodes
 from pymc_exact.utils.arrays import Array
 
 
-def parts(integrator: Integrator, stage: Stage) -> Iterator[tuple[Grid, int | None, int, float]]:
+def parts(
+    integrator: Integrator, stage: Stage, by_state: bool = True
+) -> Iterator[tuple[Grid, int | None, int, float]]:
     """Each grid and state with mass: the grid, its key and number, and the mass."""
     for grid in stage.grids:
         weight = np.exp(grid.rule.log_weight - stage.rule.log_total)
-        masses = np.bincount(grid.rule.state, weight)
+        masses = np.bincount(grid.rule.state * by_state, weight)
         for state in np.flatnonzero(masses > 1e-9).tolist():
-            yield grid, state if integrator.density.states > 1 else None, state, masses[state]
+            yield (
+                grid,
+                state if by_state and integrator.density.states > 1 else None,
+                state,
+                masses[state],
+            )
 
 
 def _placed(integrator: Integrator, choice: Array, uniforms: Array) -> tuple[Array, Array]:

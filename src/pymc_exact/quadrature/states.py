@@ -4,11 +4,12 @@ Every state is climbed to its own peak in θ, from each mode that a full search 
 states finds. So a state is judged by its mass, and never by its height at another state's θ.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import softmax
 
+from pymc_exact.gaussian import stacked
 from pymc_exact.quadrature.modes import distinct, find_modes
 from pymc_exact.quadrature.newton import Mode, Peaks, PriorRange, ascend, climb
 from pymc_exact.quadrature.types import LogDensity
@@ -51,8 +52,23 @@ class Guide:
         return state, log_chance
 
 
-def guide(peaks: Peaks) -> Guide | None:
-    return Guide(peaks) if len(peaks.value) > _ENUMERATED else None
+@dataclass(frozen=True)
+class Kept:
+    """The states with mass, their peaks, and the modes of θ."""
+
+    states: Array
+    peaks: Peaks
+    modes: list[Mode]
+    unimodal: bool
+    """Whether no state was found to have a second peak."""
+
+    def informing(self, density: LogDensity) -> LogDensity:
+        """A density over these states, with what is known of each."""
+        if len(self.states) <= _ENUMERATED:
+            return density
+        roots = stacked.cholesky(self.peaks.root @ self.peaks.root.mT)
+        peaks = (self.peaks.centre, roots) if self.unimodal and np.isfinite(roots).all() else None
+        return replace(density, guide=Guide(self.peaks), peaks=peaks)
 
 
 def _heavy(density: LogDensity, peaks: Peaks, tolerance: float) -> Array:
@@ -78,10 +94,8 @@ def _leaders(peaks: Peaks, states: Array) -> list[int]:
     return leaders
 
 
-def with_mass(
-    density: LogDensity, prior: PriorRange, tolerance: float
-) -> tuple[Array, Peaks, list[Mode]] | None:
-    """The states with mass, their peaks, and the modes of θ; or None if the search fails."""
+def with_mass(density: LogDensity, prior: PriorRange, tolerance: float) -> Kept | None:
+    """None if the search fails."""
     start, every = density.start[None], np.arange(density.states)
     first = climb(density, start, np.diag(prior.width / 2), density.by_state(start).argmax(axis=1))
     if not (first and first[0].settled):
@@ -99,14 +113,15 @@ def with_mass(
     leaders = _leaders(peaks, _heavy(density, peaks, tolerance))
     searched = density.only(np.array(leaders[:_LEADERS]))
     modes = find_modes(searched, PriorRange(searched), peaks.mode(leaders[0]))
+    unimodal = True
     for mode in modes:
         if not mode.settled:
             return None
         if mode.distance(peaks.centre[leaders]).min() > _APART:
-            peaks = peaks.or_heavier(from_mode(mode))
+            peaks, unimodal = peaks.or_heavier(from_mode(mode)), False
     kept = _heavy(density, peaks, tolerance)
     if not peaks.settled[kept].all():
         return None
     starts = np.vstack([*(mode.centre for mode in modes), peaks.centre[_leaders(peaks, kept)]])
     whole = density.only(kept)
-    return kept, peaks[kept], distinct(whole, climb(whole, starts, modes[0].root))
+    return Kept(kept, peaks[kept], distinct(whole, climb(whole, starts, modes[0].root)), unimodal)

@@ -13,6 +13,7 @@ from pymc_exact.utils.arrays import Array, log_sum
 REPLICATES = 8  # independent copies of a randomised rule, whose scatter shows its error
 
 _PROPOSAL_WORK = 200  # nanoseconds for each axis of a point
+_GUIDE_WORK = 100  # and for each state that a guide weighs
 _LIGHT_STATE = 350.0  # nats; leaving out one observation can make a very light state count
 _FEW_AXES = 3  # of θ, which a thousand Sobol points cover well
 _MOST_REPEATS = 32, 8  # without and with axes that the inner sampler draws once for each θ
@@ -80,6 +81,8 @@ class LogDensity:
     """The highest value known so far."""
     guide: Callable[[Array, Array], tuple[Array, Array]] | None = None
     """Among many states, picks one for each point from a uniform number; with its log chance."""
+    peaks: tuple[Array, Array] | None = None
+    """If there are many states, each with one peak: their centres and covariances' roots."""
     inner: Inner | None = None
     """If there is one, `evaluate` is only a guide, and nodes have its axes after those of θ."""
 
@@ -105,7 +108,8 @@ class LogDensity:
 
     def sampled(self, seconds: float, least: int, most: int) -> int:
         """As `affordable`, for importance sampling."""
-        work = self.work * (1 if self.guide else self.states) + _PROPOSAL_WORK * self.dimension
+        work = self.work + _GUIDE_WORK * self.states if self.guide else self.work * self.states
+        work += _PROPOSAL_WORK * self.dimension
         if self.inner:
             work += self.inner.work[0] + self.repeats * self.inner.work[1] - self.work
         return int(max(least, min(most, 1e9 * seconds / work)))

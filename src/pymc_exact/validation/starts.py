@@ -19,7 +19,7 @@ _FARTHEST = 1e7  # nats below the mode, past which warm-up may not find its way 
 
 def _theta(found: PartFit, chain: int) -> Array:
     """The mode itself, or a point at which some scales explain much more and others much less."""
-    size, density = found.part.dimension, found.integrator.density
+    density, size = found.integrator.density, found.integrator.density.dimension
     if not (size and chain):
         return found.centre
     mode = found.integrator.basins[0].mode
@@ -29,6 +29,8 @@ def _theta(found: PartFit, chain: int) -> Array:
         u = mode.centre + fraction * step * (1 - 2 * (pattern % 2))
         if density(u[None])[0] > mode.value - _FARTHEST:
             break
+    if found.part.sites:
+        return found.part.sites.points(u[None])[0]
     return np.append(u, found.centre[size:])
 
 

@@ -146,6 +146,10 @@ def require_next_steps(whole: Snapshot, dim: str, fitted: int) -> None:
 def evenly_spaced(coord: Sequence[Any]) -> bool:
     """Whether some labels are numbers or dates at regular steps."""
     labels = pd.Index(coord, tupleize_cols=False)
+    if labels.inferred_type == "string":
+        labels = pd.to_datetime(labels, format="ISO8601", errors="coerce")
+    if labels.hasnans:
+        return False
     if isinstance(labels, pd.PeriodIndex):
         labels = labels.to_timestamp()
     if len(labels) > 2 and labels.inferred_type in ("date", "datetime", "datetime64"):

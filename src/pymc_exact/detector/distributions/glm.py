@@ -7,7 +7,7 @@ has already made valid, which takes about four times as long.
 import numpy as np
 from pytensor.graph.basic import Variable
 from pytensor.tensor.random import basic as random
-from scipy.special import gammaln
+from scipy.special import gammaln, xlogy
 
 import pymc_exact.detector.graph as gr
 from pymc_exact.detector.graph import Value, symbolic
@@ -17,8 +17,16 @@ from pymc_exact.detector.trace import Tracer
 from pymc_exact.utils.arrays import Array
 
 
+def _poisson(rate: Array, y: Array) -> Array:
+    terms = y * np.log(rate) - rate
+    return terms if rate.min(initial=1) > 0 else np.where(rate < 0, -np.inf, xlogy(y, rate) - rate)
+
+
+_POISSON = gr.Function("a Poisson density", _poisson)
+
+
 def log_likelihood(tracer: Tracer, rv: Variable, y: Array) -> Value | None:
-    """For a Bernoulli or Binomial with a logit link, or a Poisson with a log link."""
+    """For a Bernoulli or Binomial with a logit link, or a Poisson with a log link or a switch."""
     op = rv.owner.op
     if type(op) not in (random.BernoulliRV, random.BinomialRV, random.PoissonRV):
         return None
@@ -28,8 +36,11 @@ def log_likelihood(tracer: Tracer, rv: Variable, y: Array) -> Value | None:
         trials[0] if trials else np.array(np.inf if type(op) is random.PoissonRV else 1),
         y.astype(float),
     )
-    if linear is None or symbolic(n) or not ((y >= 0) & (y <= n) & (y == np.round(y))).all():
+    if symbolic(n) or not ((y >= 0) & (y <= n) & (y == np.round(y))).all():
         return None
+    if linear is None:
+        is_rate = type(op) is random.PoissonRV and symbolic(parameter) and parameter.op is el.where
+        return gr.subtract(_POISSON(parameter, y), gammaln(y + 1)) if is_rate else None
     if type(op) is random.PoissonRV:
         return gr.subtract(gr.subtract(gr.multiply(linear, y), parameter), gammaln(y + 1))
     if type(op) is random.BernoulliRV:

@@ -6,7 +6,10 @@ import numpy as np
 
 from pymc_exact.detector.distributions.likelihood import Response
 from pymc_exact.detector.graph import Program, Shape, Value, ancestry
+from pymc_exact.utils import parallel
 from pymc_exact.utils.arrays import Array
+
+_BATCH = 2**17  # numbers in one step of a program, which then stay in the cache
 
 type Sampler = Callable[[dict[str, Array], int, np.random.Generator], Array]
 """Draws a further input, given the values so far and how many there are of each."""
@@ -25,7 +28,11 @@ class Responses:
         program = Program(response.parameters)
 
         def sampler(values: dict[str, Array], count: int, rng: np.random.Generator) -> Array:
-            return response.draw(rng, (count, *shape), program(values, count))
+            parts = []
+            for at in parallel.pieces(count, _BATCH // program.width):
+                some, length = {k: v[at] for k, v in values.items()}, at.stop - at.start
+                parts.append(response.draw(rng, (length, *shape), program(some, length)))
+            return np.concatenate(parts)
 
         self.add(name, sampler, response.parameters)
 

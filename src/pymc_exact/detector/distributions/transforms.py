@@ -5,11 +5,10 @@ terms of a log Jacobian.
 """
 
 import numpy as np
-from scipy.special import erf, gammaln, log_ndtr
+from scipy.special import erf, gammaln, log_ndtr, ndtr
 
 import pymc_exact.detector.graph as gr
 from pymc_exact.detector.graph import Value
-from pymc_exact.detector.graph import elementwise as el
 from pymc_exact.utils.arrays import LOG_2PI, Array
 
 
@@ -70,7 +69,7 @@ def _laplace_size(score: Array) -> Array:
 def within_piece(free: Value, piece: Value, ends: Array) -> list[Value]:
     """A value between two of some ends, its log Jacobian, and a value in the middle of the piece.
 
-    An unbounded piece is covered on the log scale.
+    `free` is the normal score of a uniform position, or in an unbounded piece an exponential one.
     """
     widths, finite = np.diff(ends), ends[np.isfinite(ends)]
     is_open, below = np.isinf(widths), np.isinf(ends[:-1])
@@ -80,6 +79,11 @@ def within_piece(free: Value, piece: Value, ends: Array) -> list[Value]:
         gr.gather([table], piece)
         for table in (starts, steps, np.log(widths), starts + steps / 2, is_open)
     )
-    log_share = gr.multiply(el.softplus(gr.where(outer, np.array(-np.inf), free)), -1.0)
-    value = gr.add(start, gr.multiply(step, gr.exp(gr.add(free, log_share))))
-    return [value, gr.add(gr.add(log_width, free), gr.multiply(log_share, 2.0)), middle]
+    log_rest = gr.Function("log Φ", log_ndtr)(gr.negative(free))
+    share = gr.where(outer, gr.negative(log_rest), gr.Function("Φ", ndtr)(free))
+    slope = gr.subtract(gr.multiply(gr.square(free), -0.5), gr.where(outer, log_rest, np.zeros(())))
+    return [
+        gr.add(start, gr.multiply(step, share)),
+        gr.add(gr.add(log_width, slope), -LOG_2PI / 2),
+        middle,
+    ]

@@ -154,6 +154,14 @@ class CompiledTable:
         )
 
     @cached_property
+    def is_discrete(self) -> bool:
+        smooth = self.tabulator.continuous & ~sum(
+            variable.deps for variable in self.tabulator.pieces
+        )
+        inputs = [node for node in gr.ancestry(self.declared) if not node.args]
+        return any(not node.deps & smooth for node in inputs)
+
+    @cached_property
     def explodes(self) -> bool:
         return smoothness.explodes(self.declared)
 

@@ -40,7 +40,11 @@ class Prediction:
         self._fitted, self._data = fitted, fitted.snapshot.columns(data)
         self.snapshot = snapshot = fitted.snapshot.with_data(self._data, coords)
         self._graph = graph = FactorGraph(snapshot)
-        graph.require_shapes()
+        for obstacle in graph.obstacles:
+            raise InvalidModelError(
+                f"{obstacle.cause} Under new data or coords, an unknown must take its shape from "
+                "its dims alone, so leave out steps= and shape=."
+            )
         self.model, inputs = extension.extend(fitted, graph, self._data, probes)
         """The fitted model, or one that also has the new groups or time steps."""
 
@@ -210,6 +214,13 @@ class Prediction:
                 f"Predicting '{name}' also needs new values for {quoted(stale)}."
             )
         var, fitted = self.variables[name], self._fitted.snapshot
+        inputs = [k for k, own in snapshot.data.items() if own in used and k not in self._data]
+        if unfilled := [
+            k for k in inputs if fitted.value_of(k).size > snapshot.value_of(k).size == 0
+        ]:
+            raise InvalidModelError(
+                f"Predicting '{name}' also needs values of {quoted(unfilled)} for the new labels."
+            )
         if not self._processes:
             relabelling.require_meaning(var, fitted, snapshot, self._data)
         relabelling.require_same_past(
