@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 
 import arviz as az
+import awkward
 import dask.dataframe as dd
 import large
 import numpy as np
@@ -40,13 +41,13 @@ def chosen(cases, options):
 def nutpie(options):
     def row(workload):
         model = workload(options.seed)
-        pm.sample(5, tune=5, model=model, **NUTPIE)  # fills the compile cache
+        pm.sample(2, tune=2, model=model, **NUTPIE)  # fills the compile cache
         theirs, tree = timed(lambda: pm.sample(1000, model=model, random_seed=0, **NUTPIE))
         if theirs < 5:
             theirs = typical(lambda: pm.sample(1000, model=model, **NUTPIE), 6, 3)
         ess = az.ess(tree, var_names=[rv.name for rv in model.free_RVs]).dataset
         ess = min(float(value.min()) for value in ess.values())
-        ours = typical(lambda: pe.sample(model=model, progressbar=False), 12)
+        ours = typical(lambda: pe.sample(model=model, progressbar=False), 6)
         ratio = theirs / ours
         per_draw = times(ratio * 4000 / ess)
         return (
@@ -92,34 +93,88 @@ def first(options):
     )
 
 
+def _once(call):
+    """The time of one call, or that it is refused."""
+    try:
+        return seconds(timed(call)[0])
+    except pe.SolveError:
+        return "refused"
+
+
 def interfaces(options):
     def row(workload):
         model = workload(options.seed)
-        solving = typical(lambda: pe.solve(model, progressbar=False), 2)
+        pe.sample(10, model=model, progressbar=False)  # loads the compiled loops
+        solving, posterior = timed(lambda: pe.solve(model, progressbar=False))
+        square = model.free_RVs[0].ravel()[0] ** 2
+        with tempfile.TemporaryDirectory() as folder:
+            posterior.save(path := Path(folder) / "saved.nc")
+            calls = [
+                posterior.summary,
+                lambda: posterior.derive(square=square).mean("square"),
+                posterior.loo,
+                lambda: pe.load(path, model),
+            ]
+            return workload.__name__, seconds(solving), *map(_once, calls)
 
-        def query(ask):
-            return seconds(min(timed(lambda p=p: ask(p))[0] for p in fresh))
-
-        fresh = [pe.solve(model, progressbar=False) for _ in range(2)]
-        asks = [pe.Posterior.summary, pe.Posterior.mode, pe.Posterior.loo]
-        return (
-            workload.__name__,
-            seconds(typical(lambda: pe.detect(model), 1)),
-            seconds(solving),
-            *map(query, asks),
-        )
-
-    header = "Workload", "`detect`", "`solve`", "`summary`", "`mode`", "`loo`"
+    header = "Workload", "`solve`", "`summary`", "`derive`", "`loo`", "`load`"
     table("Each interface", header, map(row, chosen(workloads.ALL, options)))
+
+
+def skewed(options):
+    def row(workload):
+        model = workload(options.seed)
+        calls = [lambda: pe.sample(model=model), lambda: pe.solve(model)]
+        return workload.__name__, *map(_once, calls)
+
+    table(
+        "Funnels, steps and many states",
+        ("Model", "`pe.sample`", "`solve`"),
+        map(row, chosen(awkward.ALL, options)),
+    )
+
+
+def forecasts(options):
+    def row(steps):
+        rng, t = np.random.default_rng(options.seed), np.arange(steps + 12)
+        season = np.column_stack([np.sin(t / 2), np.cos(t / 2)])
+        y = rng.normal(rng.normal(rng.normal(0, 0.02, steps).cumsum(), 0.2).cumsum(), 0.5)
+        with pm.Model(coords={"time": t[:steps]}) as model:
+            slope = (pm.HalfNormal("turn", 0.05) * pm.Normal("w", dims="time")).cumsum()
+            level = (slope + pm.HalfNormal("jump", 0.5) * pm.Normal("z", dims="time")).cumsum()
+            waves = pm.Data("season", season[:steps], dims=("time", None))
+            mean = pm.Normal("start", 0, 5) + level + waves @ pm.Normal("c", shape=2)
+            pm.Normal("y", mean, pm.HalfNormal("sigma"), observed=y, dims="time")
+        posterior = pe.solve(model)
+        calls = [
+            lambda: pe.solve(model),
+            lambda: posterior.predict(
+                {"season": season[steps:]}, coords={"time": t[steps:]}
+            ).summary(),
+            lambda: posterior.lfo(steps - 100),
+        ]
+        return f"{steps:,}", *(seconds(typical(call, 1)) for call in calls)
+
+    header = "Steps", "`solve`", "12-step forecast", "`lfo`, 100 origins"
+    table("A level, a slope and a season", header, map(row, (150, 1000)))
+    model = workloads.many_arms(options.seed)
+    rate, posterior = model["rate"], pe.solve(model)
+    asked = {"best": pm.math.eq(rate, rate.max()), "loss": rate.max() - rate}
+    took = typical(lambda: posterior.derive(**asked).mean(list(asked)))
+    table("50 arms", ("The chance of being best, and the expected loss",), [(seconds(took),)])
+
+
+def commands(options):
     script = Path(sys.executable).parent / "pymc-exact"
     file = Path(__file__).parent.parent / "models" / "trajectory.py"
-    commands = [["--help"], ["solve", file], ["validate", file]]
+    report = Path(tempfile.gettempdir()) / "pymc-exact-report.html"
+    lines = [["--help"], ["solve", file], ["solve", file, "--report", report], ["validate", file]]
     rows = (
         (
-            f"`pymc-exact {c[0]}`",
+            f"`pymc-exact {' '.join([c[0], *c[2:3]])}`",
             seconds(typical(lambda c=c: subprocess.run([script, *c], capture_output=True), 1)),
         )
-        for c in commands
+        for c in lines
     )
     table("The command line, on models/trajectory.py", ("Command", "Time"), rows)
 
@@ -218,10 +273,7 @@ def measure_large(name, size):
 
 def scale(options):
     def row(case):
-        small, full = (
-            np.median([isolated("speed", "measure_large", case.__name__, s) for _ in range(3)], 0)
-            for s in (0.1, 1)
-        )
+        small, full = (isolated("speed", "measure_large", case.__name__, s) for s in (0.1, 1))
         return (
             case.__name__,
             *(f"{seconds(t)}, {1e3 * m:,.0f} MB" for t, m in (small, full)),
@@ -269,7 +321,21 @@ def stream(options):
 
 
 if __name__ == "__main__":
-    tables = {f.__name__: f for f in (nutpie, first, lme4, interfaces, queries, scale, stream)}
+    tables = {
+        f.__name__: f
+        for f in (
+            nutpie,
+            first,
+            lme4,
+            interfaces,
+            skewed,
+            queries,
+            forecasts,
+            commands,
+            scale,
+            stream,
+        )
+    }
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )

@@ -3,7 +3,7 @@
 import numpy as np
 import pymc as pm
 import pytest
-from checks import worst_error
+from checks import ROOT, worst_error
 from numpy.testing import assert_allclose
 from oracles import coefficients
 from oracles.dense import noise
@@ -144,3 +144,14 @@ def test_a_response_far_from_zero_gives_the_same_slopes():
             pm.Normal("y", mean, pm.HalfNormal("s"), observed=level + x[:, 0] + noise(60, seed=1))
             found.append(pe.solve().summary(["beta", "s"]))
     assert_allclose(*found, atol=2e-3)
+
+
+def test_a_version_1_file_that_holds_them_as_hyperparameters():
+    """Release 0.1.0 wrote it from the first 20 rows, as one batch."""
+    model, design, y = orthogonal(5, lambda name, n: pm.Laplace(name, 0, 0.4, shape=n))
+    first = pe.load(ROOT / "tests" / "files" / "version_1_laplace.nc", model)
+    whole, truth = first.update({"x": design[20:], "response": y[20:]}), laplace_moments(design, y)
+    assert fit_of(whole).parts[0].part.sites
+    assert worst_error(whole, truth) < 0.01
+    mean, sd = truth["beta"]
+    assert worst_error(whole.predict({"x": np.eye(5)}), {"y": (mean, np.hypot(sd, 1))}) < 0.01

@@ -6,6 +6,7 @@ import pytest
 from checks import worst_error
 from oracles.dense import noise
 from oracles.rival_modes import FAMILIES, Prior, with_directions
+from scipy import special, stats
 
 import pymc_exact as pe
 from pymc_exact.posterior import fit
@@ -54,3 +55,22 @@ def test_groups_far_from_their_prior_need_the_rival_explanations(monkeypatch):
     monkeypatch.setattr(modes, "_rival_explanations", lambda *_: [])
     pe.solve(model)
     assert noise_scales[0] < 1 < 20 < noise_scales[1]
+
+
+@pytest.mark.parametrize("extra", [0, 3])
+@pytest.mark.parametrize("spread", [0.52, 0.57, 0.61])
+def test_a_vague_precision_whose_sd_rests_on_a_distant_plateau(spread, extra):
+    """With extra scales, tied on only by a Potential of zero, it is integrated on Sobol points."""
+    means = spread * stats.norm.ppf((np.arange(12) + 0.5) / 12)
+    with pm.Model() as model:
+        tau = pm.Gamma("tau", 1e-3, 1e-6)
+        pm.Normal("y", pm.Normal("effect", 0, tau=tau, shape=12), 0.2, observed=means)
+        if extra:
+            pm.Potential(
+                "tie", 0 * pm.math.sqrt(tau + pm.LogNormal("s", 0, 0.2, shape=extra + 1).sum())
+            )
+    grid = np.geomspace(1e-3, 1e8, 4000)
+    height = stats.norm.logpdf(means[:, None], 0, np.sqrt(1 / grid + 0.2**2)).sum(axis=0)
+    weight = special.softmax(height + 1e-3 * np.log(grid) - 1e-6 * grid)
+    truth = weight @ grid, np.sqrt(weight @ grid**2 - (weight @ grid) ** 2)
+    assert worst_error(pe.solve(model), {"tau": truth}) < (1e-2 if extra else 1e-3)

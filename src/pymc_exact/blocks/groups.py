@@ -27,8 +27,8 @@ class GroupReader:
         self.sums, matrix = summing(codes, self.count), scipy.sparse.csr_array(linear.matrix)
         entries = matrix.tocoo()
         random = linear.index[entries.col] > 0
-        row, atom, value = entries.row[random], entries.col[random], entries.data[random]
-        owner, unknown, pair = distinct_pairs(codes[row], linear.index[atom])
+        row, monomial, value = entries.row[random], entries.col[random], entries.data[random]
+        owner, unknown, pair = distinct_pairs(codes[row], linear.index[monomial])
         column, widths = ranks_within(owner, self.count)
         line, heights = ranks_within(codes, self.count)
         # Groups of about the same size are padded with zeros and treated as one stack.
@@ -50,7 +50,11 @@ class GroupReader:
             rows[place[codes[mine]], line[mine]] = np.flatnonzero(mine)
             mine = bucket[codes[row]] == which
             where = place[codes[row[mine]]], line[row[mine]], column[pair[mine]]
-            cells = np.ravel_multi_index(where, shape), value[mine], linear.coefficient[atom[mine]]
+            cells = (
+                np.ravel_multi_index(where, shape),
+                value[mine],
+                linear.coefficient[monomial[mine]],
+            )
             self.buckets.append((members, shape, indices, rows, cells))
             wanted.append(
                 [a.ravel() for a in np.broadcast_arrays(indices[:, :, None], indices[:, None])]

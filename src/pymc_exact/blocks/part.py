@@ -83,6 +83,12 @@ class Part:
         )
         return np.where(usable, value, np.nan)
 
+    def declared(self, u: Array, state: Array) -> Array:
+        """θ as it was declared. Any sites are left at zero, which costs nothing."""
+        if not self.sites:
+            return self._natural(u, state)
+        return self.natural(np.pad(u[:, : self.sites.dimension], [(0, 0), (0, len(self.sites))]))
+
     def _natural(self, u: Array, state: Array) -> Array:
         return self.natural(self.points(u, state))
 

@@ -1,4 +1,4 @@
-"""Draws at many nodes from one factor, for precisions that are dear to factor.
+"""Draws at many nodes from one factor, for precisions that are costly to factor.
 
 Adding standard normal noise to the whitened rows and solving their least-squares problem
 gives an exact draw. Conjugate gradients solve it in a few steps, since the factor at the

@@ -16,6 +16,7 @@ from pymc_exact.limits import require_room
 from pymc_exact.posterior.fit import Fit, PartFit, rounding_allowed
 from pymc_exact.posterior.labels import Labels
 from pymc_exact.quadrature import sampling
+from pymc_exact.quadrature.integrate import Integrator
 from pymc_exact.utils import parallel
 from pymc_exact.utils.arrays import Array
 from pymc_exact.version import __version__
@@ -24,6 +25,8 @@ _BATCH = 2**21  # scalars times draws that are held at once for a model of sever
 _MOST_DRAWS = 1000  # in one such batch, so that all cores have work
 
 type Seed = int | np.random.Generator | np.random.RandomState | list[int] | None
+
+type Placer = Callable[[Integrator, np.random.Generator, int], tuple[Array, Array]]
 
 
 def attributes(fit: Fit) -> dict[str, Any]:
@@ -139,7 +142,13 @@ class Sampler:
         (self.parts[0][0].part.block.run if whole else parallel.run)(fill, range(len(batches)))
 
 
-def draw(fit: Fit, evaluator: Evaluator, shape: tuple[int, int], seed: Seed) -> dict[Any, Array]:
+def draw(
+    fit: Fit,
+    evaluator: Evaluator,
+    shape: tuple[int, int],
+    seed: Seed,
+    place: Placer = sampling.draw,
+) -> dict[Any, Array]:
     """Draws of some values, each (chains, draws, ...). Only these are ever stored whole."""
     if not all(isinstance(n, int | np.integer) and n > 0 for n in shape):
         raise ValueError(f"chains and draws must be positive integers, not {shape}")
@@ -161,7 +170,7 @@ def draw(fit: Fit, evaluator: Evaluator, shape: tuple[int, int], seed: Seed) -> 
         results[key][at] = value
 
     thetas = [
-        found.part.points(*sampling.draw(found.integrator, rng, count))
+        found.part.points(*place(found.integrator, rng, count))
         if len(found.centre)
         else np.zeros((count, 0))
         for found in fit.parts
@@ -173,7 +182,7 @@ def draw(fit: Fit, evaluator: Evaluator, shape: tuple[int, int], seed: Seed) -> 
 def probes(fit: Fit, count: int) -> dict[str, Array]:
     """A few likely values of every variable that is not Gaussian, the same each time."""
     values = {name: fit.model.unknowns[name] for name in fit.plan.typical}
-    found = draw(fit, Evaluator(fit.plan, values), (1, count), 0) if values else {}
+    found = draw(fit, Evaluator(fit.plan, values), (1, count), 0, sampling.likely) if values else {}
     return {name: draws[0] for name, draws in found.items()}
 
 

@@ -22,6 +22,7 @@ from pymc_exact.quadrature.integrate import (
 from pymc_exact.quadrature.modes import find_modes
 from pymc_exact.quadrature.newton import Mode, PriorRange, climb
 from pymc_exact.quadrature.profiles import improper
+from pymc_exact.quadrature.shoulders import shoulders
 from pymc_exact.quadrature.types import LogDensity, Nodes
 from pymc_exact.utils import parallel
 from pymc_exact.utils.arrays import Array
@@ -245,7 +246,9 @@ def _find_modes(
             part = replace(part, kept=found.states) if len(found.states) < density.states else part
             density = found.informing(part.density(allowed))
             return part, density, PriorRange(density), found.modes
-        return part, density, prior, find_modes(density, prior, first)
+        modes = find_modes(density, prior, first)
+        modes += shoulders(density, prior, modes, part.declared, tolerance) if modes else []
+        return part, density, prior, modes
     except AccuracyError:
         detector.require_digits(plan, part, _best_point(part, density, density.start), 0.0)
         raise

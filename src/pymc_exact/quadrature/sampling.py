@@ -56,6 +56,14 @@ def draw(integrator: Integrator, rng: np.random.Generator, count: int) -> tuple[
     return stage.rule.u[nodes], stage.rule.state[nodes]
 
 
+def likely(integrator: Integrator, rng: np.random.Generator, count: int) -> tuple[Array, Array]:
+    """A few values of θ to test something at. They are cheaper than draws, and may repeat."""
+    if not integrator.is_random:
+        return draw(integrator, rng, count)
+    chosen = rng.choice(len(nodes := integrator.rough), count, p=nodes.weight)
+    return nodes.u[chosen], nodes.state[chosen]
+
+
 def dense_nodes(integrator: Integrator, count: int) -> Nodes:
     """About `count` or more closely packed nodes, for what a rule is too coarse for."""
     stage, size = integrator.settled[0], integrator.density.dimension

@@ -82,7 +82,7 @@ def _blocks(fit: Fit, rng: np.random.Generator) -> list[tuple[GaussianBlock, Arr
     """Every block, with one draw of its coordinates."""
     blocks = []
     for found in fit.parts:
-        theta = found.part.points(*sampling.draw(found.integrator, rng, 1))
+        theta = found.part.points(*sampling.likely(found.integrator, rng, 1))
         blocks.append((found.part.block, theta))
         blocks += [
             (p.block, PlateSampler(p, found.tolerance, theta)(theta, rng))

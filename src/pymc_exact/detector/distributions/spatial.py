@@ -23,7 +23,7 @@ from pymc_exact.utils import parallel
 from pymc_exact.utils.arrays import Array
 
 _EIGENVALUES = 1200  # areas up to which one dense eigendecomposition is quicker
-_LAST_PANEL = 6  # at whose centre 1 - |α| is 1e-10
+_LAST_PIECE = 6  # at whose centre 1 - |α| is 1e-10
 
 
 def adjacency(tracer: Tracer, var: Variable) -> scipy.sparse.csr_array | None:
@@ -97,19 +97,19 @@ def _log_determinant(
         )
         return offset - 2 * np.concatenate(parts)
 
-    # In y = atanh α it is analytic within π/2 of the real line, so that on a panel of
-    # width 2 this many Chebyshev points give it to rounding. Outer panels are almost straight.
+    # In y = atanh α it is analytic within π/2 of the real line, so that on a piece of
+    # width 2 this many Chebyshev points give it to rounding. Outer pieces are almost straight.
     @functools.cache
-    def panel(k: int) -> Chebyshev:
+    def piece(k: int) -> Chebyshev:
         return Chebyshev.interpolate(exact, 23 if abs(k) < 2 else 15, (2 * k - 1, 2 * k + 1))
 
     def sparse(alpha: Array) -> Array:
         y = np.arctanh(alpha)
-        inner = np.clip(y, -2 * _LAST_PANEL, 2 * _LAST_PANEL)
-        found, panels = np.full(np.shape(y), -np.inf), np.round(inner / 2)
-        for k in np.unique(panels[np.isfinite(y)]):
+        inner = np.clip(y, -2 * _LAST_PIECE, 2 * _LAST_PIECE)
+        found, pieces = np.full(np.shape(y), -np.inf), np.round(inner / 2)
+        for k in np.unique(pieces[np.isfinite(y)]):
             with lock:
-                curve, mine = panel(int(k)), (panels == k) & np.isfinite(y)
+                curve, mine = piece(int(k)), (pieces == k) & np.isfinite(y)
             # Further out only the eigenvalues that vanish still move, each as exp(-2|y|).
             slope = 2 * np.round((curve(2 * k + 1) - curve(2 * k - 1)) / 4)
             found[mine] = curve(inner[mine]) + slope * (y - inner)[mine]
