@@ -197,10 +197,10 @@ def logistic_groups(rng):
 SIMULATED = regression, hierarchy, random_walk, pooled_scales, pooled_rates, logistic_groups
 
 
-def ranks(simulate, runs):
+def ranks(simulate, runs, first):
     """The rank of each true value among 99 draws, and the number of refusals."""
     found = []
-    for seed in range(runs):
+    for seed in range(first, first + runs):
         model, truth = simulate(np.random.default_rng(seed))
         try:
             draws = pe.sample(99, chains=1, model=model, random_seed=seed)["posterior"]
@@ -211,9 +211,9 @@ def ranks(simulate, runs):
     return np.array(found), runs - len(found)
 
 
-def calibration(runs, name):
+def calibration(runs, name, first):
     def row(simulate):
-        found, refused = ranks(simulate, runs or 1000)
+        found, refused = ranks(simulate, runs or 1000, first)
         p = [stats.chisquare(np.bincount(column // 10, minlength=10)).pvalue for column in found.T]
         return (
             simulate.__name__,
@@ -233,9 +233,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", default=["errors", "calibration"])
     parser.add_argument("--runs", type=int)
+    parser.add_argument("--first", type=int, default=0, help="the first seed to calibrate on")
     parser.add_argument("-k", default="", help="calibrate only the models with this in their name")
     arguments = parser.parse_args()
     if "errors" in arguments.tables:
         errors(arguments.runs)
     if "calibration" in arguments.tables:
-        calibration(arguments.runs, arguments.k)
+        calibration(arguments.runs, arguments.k, arguments.first)
