@@ -358,7 +358,9 @@ class Integrator:
     ) -> Iterator[tuple[Stage, Moments]]:
         """Estimates on ever longer sequences, for as long as the tolerance is within reach."""
         longest, patience = self._length(_SECONDS, 1 / 2), self._length(_PATIENCE, 1 / 16)
-        projections, least = list[float](), 0.0
+        # Rival modes are joined by curved ridges, whose mass a short rule may not meet at all.
+        rivals = len(self.basins) > 1 and not self.density.inner
+        projections, least = list[float](), rivals * float(min(2 * REFITS[1], patience / 2))
         for level in self.levels(Rule.SOBOL, refits):
             if level.size < least:
                 continue
