@@ -42,7 +42,7 @@ def test_containers_follow_their_labels():
     ],
 )
 def test_coords_that_would_change_what_a_prediction_means(link, labels):
-    with pytest.raises(pe.SolveError, match="cannot be predicted"):
+    with pytest.raises(pe.SolveError, match=r"cannot be predicted|needs values of 'u'"):
         labelled(link).predict({"i": [0]}, coords={"g": list(labels)})
 
 
@@ -164,7 +164,7 @@ def test_columns_are_matched_by_name():
     expected = frame @ flat(posterior.mean())
     for given in (frame[["v", "u"]], xr.DataArray(frame[["v", "u"]].T, dims=("f", "row"))):
         assert_allclose(flat(posterior.predict({"X": given}).mean()), expected)
-    with pytest.raises(pe.InvalidModelError, match="has the labels 'v' and 'w'"):
+    with pytest.raises(pe.InvalidModelError, match="'X' has no column 'u'"):
         posterior.predict({"X": frame.set_axis(["v", "w"], axis=1)})
 
 

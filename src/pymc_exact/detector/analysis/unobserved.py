@@ -11,7 +11,9 @@ from pymc_exact.detector.factor_graph import FactorGraph
 def unobserved(graph: FactorGraph) -> list[Variable]:
     """Those whose priors integrate to one, as do the priors of all that depend on them."""
     snapshot, given = graph.snapshot, graph.tracer.given
-    used = set(ancestors([*snapshot.observed, *snapshot.potentials]))
+    # The imputed part of a variable is a second output of the node that gives its observed part.
+    whole = [part for rv in snapshot.observed for part in rv.owner.outputs]
+    used = set(ancestors([*whole, *snapshot.potentials]))
     rest = [rv for rv in snapshot.free if rv not in used] if snapshot.observed else []
     tilted = [
         rv
