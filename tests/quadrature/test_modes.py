@@ -5,7 +5,7 @@ import pymc as pm
 import pytest
 from checks import worst_error
 from oracles.dense import noise
-from oracles.rival_modes import FAMILIES, Prior, with_directions
+from oracles.rival_modes import FAMILIES, Prior, many_scales, with_directions
 from scipy import special, stats
 
 import pymc_exact as pe
@@ -52,7 +52,7 @@ def test_groups_far_from_their_prior_need_the_rival_explanations(monkeypatch):
     monkeypatch.setattr(modes, "climb", stuck_at_first)
     monkeypatch.setattr(fit, "find_modes", recorded)
     assert worst_error(pe.solve(model), truth) < 1e-3
-    monkeypatch.setattr(modes, "_rival_explanations", lambda *_: [])
+    monkeypatch.setattr(modes, "rival_explanations", lambda *_: [])
     pe.solve(model)
     assert noise_scales[0] < 1 < 20 < noise_scales[1]
 
@@ -74,3 +74,9 @@ def test_a_vague_precision_whose_sd_rests_on_a_distant_plateau(spread, extra):
     weight = special.softmax(height + 1e-3 * np.log(grid) - 1e-6 * grid)
     truth = weight @ grid, np.sqrt(weight @ grid**2 - (weight @ grid) ** 2)
     assert worst_error(pe.solve(model), {"tau": truth}) < (1e-2 if extra else 1e-3)
+
+
+@pytest.mark.parametrize("seed", [1005, 1041])
+def test_a_variance_that_lies_where_the_noise_takes_over_from_a_scale(seed):
+    model, truth = many_scales(np.random.default_rng(seed))
+    assert worst_error(pe.solve(model), truth) < 0.01

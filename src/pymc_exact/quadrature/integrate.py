@@ -358,9 +358,10 @@ class Integrator:
     ) -> Iterator[tuple[Stage, Moments]]:
         """Estimates on ever longer sequences, for as long as the tolerance is within reach."""
         longest, patience = self._length(_SECONDS, 1 / 2), self._length(_PATIENCE, 1 / 16)
-        # Rival modes are joined by curved ridges, whose mass a short rule may not meet at all.
-        rivals = len(self.basins) > 1 and not self.density.inner
-        projections, least = list[float](), rivals * float(min(2 * REFITS[1], patience / 2))
+        # Scales that compete lie on thin curved ridges. A short rule may not meet their mass at
+        # all, and then its sequences agree with each other on too small a variance.
+        projections = list[float]()
+        least = 0.0 if self.density.inner else min(2 * REFITS[1], patience / 2)
         for level in self.levels(Rule.SOBOL, refits):
             if level.size < least:
                 continue

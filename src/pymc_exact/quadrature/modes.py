@@ -72,7 +72,7 @@ def find_modes(density: LogDensity, prior: PriorRange, first: Mode | None = None
         if len(explored) > 4 * MAX_MODES:
             raise _too_many(density, list(range(size)))
         starts = [*_along_axes(density, prior, base), *_swapped(density, base)]
-        starts += _rival_explanations(density, prior, base) if size > 1 else []
+        starts += rival_explanations(density, prior, base) if size > 1 else []
         if not explored and density.states > 1:
             starts += _in_each_state(density, base)
         if len(explored) == 1 and size > 1 and terrain != Terrain.SCALES:  # two suggest more
@@ -84,7 +84,7 @@ def find_modes(density: LogDensity, prior: PriorRange, first: Mode | None = None
     return modes[:1]
 
 
-def _rival_explanations(density: LogDensity, prior: PriorRange, mode: Mode) -> list[Array]:
+def rival_explanations(density: LogDensity, prior: PriorRange, mode: Mode) -> list[Array]:
     """Starts at which some other hyperparameters explain what one of them does at a mode.
 
     Two scales can explain the same variation, as signal or as noise, and going from one

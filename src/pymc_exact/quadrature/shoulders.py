@@ -8,6 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from pymc_exact.quadrature.integrate import GRID_AXES
+from pymc_exact.quadrature.modes import rival_explanations
 from pymc_exact.quadrature.newton import Mode, PriorRange, climb
 from pymc_exact.quadrature.types import AtNodes, LogDensity
 from pymc_exact.utils.arrays import Array
@@ -44,15 +46,19 @@ def shoulders(
     far = np.min([mode.distance(starts) for mode in modes], axis=0) > _APART
     least = np.log(_NEGLIGIBLE * tolerance)
     far[far] = density(starts[far]) + squares[far] > best.value + least - _ADAPTING
-    if not far.any():
-        return []
 
     def evaluate(u: Array, state: Array, highest: float) -> Array:
         return density.evaluate(u, state, best.value) + log_square(natural(u, state))
 
-    found = list[Mode]()
-    for start in starts[far]:
-        for peak in climb(replace(density, evaluate=evaluate), start[None], best.root):
+    tilted, starts, found = replace(density, evaluate=evaluate), starts[far], list[Mode]()
+    # Where the noise takes over from a scale, both move. A grid would grow along that ridge.
+    if density.dimension > GRID_AXES and len(axes) > 1 and not density.inner:
+        rivals = np.reshape(rival_explanations(tilted, prior, best), (-1, density.dimension))
+        rivals = rivals[np.min([mode.distance(rivals) for mode in modes], axis=0) > _APART]
+        if len(rivals):
+            starts = np.vstack([starts, rivals[tilted(rivals) > best.value + least - _ADAPTING]])
+    for start in starts:
+        for peak in climb(tilted, start[None], best.root):
             apart = all(mode.distance(peak.centre[None])[0] > _APART for mode in modes + found)
             if peak.settled and apart and peak.log_mass > best.log_mass + least:
                 # Its height decides its share of the density, which must take in the plateau.
