@@ -22,7 +22,7 @@ def integrator(log_density, size, tolerance):
         *(np.zeros(size), ["u"] * size, np.ones(size, bool), 1, 100.0, Terrain.SMOOTH, True),
     )
     prior = PriorRange(density)
-    return Integrator(density, find_modes(density, prior), prior, tolerance)
+    return Integrator(density, find_modes(density, prior).modes, prior, tolerance)
 
 
 @pytest.mark.parametrize(

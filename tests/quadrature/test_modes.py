@@ -45,7 +45,7 @@ def test_groups_far_from_their_prior_need_the_rival_explanations(monkeypatch):
 
     def recorded(*args):
         found = modes.find_modes(*args)
-        noise_scales.append(np.exp(found[0].centre[1]))
+        noise_scales.append(np.exp(found.modes[0].centre[1]))
         return found
 
     noise_scales = []
@@ -76,7 +76,7 @@ def test_a_vague_precision_whose_sd_rests_on_a_distant_plateau(spread, extra):
     assert worst_error(pe.solve(model), {"tau": truth}) < (1e-2 if extra else 1e-3)
 
 
-@pytest.mark.parametrize("seed", [1005, 1041])
+@pytest.mark.parametrize("seed", [1005, 1041, 1096])
 def test_a_variance_that_lies_where_the_noise_takes_over_from_a_scale(seed):
     model, truth = many_scales(np.random.default_rng(seed))
     assert worst_error(pe.solve(model), truth) < 0.01

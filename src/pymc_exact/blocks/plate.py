@@ -15,8 +15,8 @@ import numpy as np
 from pymc_exact.blocks.base import Axes, Block
 from pymc_exact.blocks.gaussian import Factors, GaussianBlock
 from pymc_exact.quadrature import copies
+from pymc_exact.quadrature.accuracy import COARSE_TOLERANCE
 from pymc_exact.quadrature.copies import Laplace, Rule
-from pymc_exact.quadrature.integrate import COARSE_TOLERANCE
 from pymc_exact.utils import parallel
 from pymc_exact.utils.arrays import EPS, Array, log_sum
 

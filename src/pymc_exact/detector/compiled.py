@@ -27,7 +27,7 @@ from pymc_exact.detector.structure import Structure
 from pymc_exact.detector.trace import STRAY, Tracer, is_random
 from pymc_exact.errors import InvalidModelError, SolveError, UnsupportedModelError, quoted
 from pymc_exact.gaussian.terms import GaussianFactor
-from pymc_exact.quadrature.integrate import GRID_AXES
+from pymc_exact.quadrature.accuracy import GRID_AXES
 from pymc_exact.utils.arrays import Array
 
 type Carried = Callable[[Layout], Mapping[str, GaussianFactor]]

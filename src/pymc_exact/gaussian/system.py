@@ -110,6 +110,8 @@ class System:
             return self._by_qr(table)
         afresh = partial(self._squares_at, table) if self._few_rows else None
         factor = Factor(self.pattern, *self.precision(table), afresh)
+        if np.all(allowed == np.inf):
+            return factor
         nodes = np.flatnonzero(~(factor.loss <= allowed) & (np.asarray(allowed) < np.inf))
         nodes = nodes[self.repairable(table[:, nodes])]
         if len(nodes):

@@ -12,13 +12,9 @@ from pymc_exact.blocks.part import Part
 from pymc_exact.detector import Choices, CompiledModel, Plan
 from pymc_exact.errors import AccuracyError, SolveError
 from pymc_exact.quadrature import funnels, states
-from pymc_exact.quadrature.integrate import (
-    COARSE_TOLERANCE,
-    GRID_AXES,
-    Integrator,
-    Rule,
-    default_tolerance,
-)
+from pymc_exact.quadrature.accuracy import COARSE_TOLERANCE, GRID_AXES, default_tolerance
+from pymc_exact.quadrature.integrate import Integrator
+from pymc_exact.quadrature.levels import Rule
 from pymc_exact.quadrature.modes import find_modes
 from pymc_exact.quadrature.newton import Mode, PriorRange, climb
 from pymc_exact.quadrature.profiles import improper
@@ -246,9 +242,9 @@ def _find_modes(
             part = replace(part, kept=found.states) if len(found.states) < density.states else part
             density = found.informing(part.density(allowed))
             return part, density, PriorRange(density), found.modes
-        modes = find_modes(density, prior, first)
-        modes += shoulders(density, prior, modes, part.declared, tolerance) if modes else []
-        return part, density, prior, modes
+        search = find_modes(density, prior, first)
+        more = shoulders(density, prior, search, part.declared, tolerance) if search.modes else []
+        return part, density, prior, search.modes + more
     except AccuracyError:
         detector.require_digits(plan, part, _best_point(part, density, density.start), 0.0)
         raise

@@ -15,7 +15,7 @@ from pymc_exact.errors import AccuracyError
 from pymc_exact.limits import require_room
 from pymc_exact.posterior.fit import PartFit
 from pymc_exact.quadrature import sampling
-from pymc_exact.quadrature.integrate import Rule
+from pymc_exact.quadrature.levels import Rule
 from pymc_exact.quadrature.marginals import marginal
 from pymc_exact.quadrature.moments import Divergent, Moments
 from pymc_exact.quadrature.tails import of_powers

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from pymc_exact.posterior.fit import PartFit
-from pymc_exact.quadrature.integrate import Stage
+from pymc_exact.quadrature.levels import Stage
 from pymc_exact.quadrature.types import Nodes
 from pymc_exact.utils import parallel
 from pymc_exact.utils.arrays import Array, log_sum
@@ -41,11 +41,11 @@ def reweighted(rule: Nodes, without: Array, within: Array) -> tuple[Array, Array
 def stages(fit: PartFit) -> Iterator[Stage]:
     """A few ever finer rules. A grid's first is coarser than the fit's, to compare that with."""
     integrator, settled = fit.integrator, fit.integrator.settled[0].level
-    family = integrator.levels(settled.family, settled.refits)
+    family = integrator.stages.levels(settled.family, settled.refits)
     first = max([level.size for level in family].index(settled.size) - (not settled.random), 0)
     for step, level in enumerate(family[first : first + _STAGES]):
         depth = settled.depth * (2 if step > 1 and level.grows else 1)
-        if (stage := integrator.stage(dataclasses.replace(level, depth=depth))) is None:
+        if (stage := integrator.stages.at(dataclasses.replace(level, depth=depth))) is None:
             return
         yield stage
 

@@ -43,11 +43,28 @@ _EFFORT = {
 }
 
 
-def find_modes(density: LogDensity, prior: PriorRange, first: Mode | None = None) -> list[Mode]:
-    """The modes with mass, highest first; none if the density is nowhere finite.
+@dataclass(frozen=True)
+class Returns:
+    """Lines that lead back towards a mode, from far out on either side of each axis."""
 
-    `first` is where an earlier climb from the start ended.
-    """
+    points: Array
+    """(lines, rungs, axes)."""
+    values: Array
+
+    def summits(self, tilt: Array | float = 0.0) -> Array:
+        """The rung of each line's first summit, since a higher one beyond may be the known mode."""
+        return (np.diff(self.values + tilt, axis=1, append=-np.inf) < 0).argmax(axis=1)
+
+
+@dataclass(frozen=True)
+class Search:
+    modes: list[Mode]
+    """Those with mass, highest first; none if the density is nowhere finite."""
+    returns: list[Returns]
+
+
+def find_modes(density: LogDensity, prior: PriorRange, first: Mode | None = None) -> Search:
+    """`first` is where an earlier climb from the start ended."""
     size, terrain = density.dimension, density.terrain
     per_climb = 4 * (size + 3) * (size + 4)
     most = 3 * (size - 1) if terrain == Terrain.SCALES else 16
@@ -63,16 +80,18 @@ def find_modes(density: LogDensity, prior: PriorRange, first: Mode | None = None
     )
     if not modes:
         modes = climb(density, spread[np.argsort(-density(spread))[:4]], basis)
-    explored: list[Mode] = []
+    explored, returns = list[Mode](), list[Returns]()
     while modes and modes[0].settled:
         density = density.knowing(modes[0].value)
         modes = distinct(density, modes)
         if (base := next((m for m in modes if not _near(explored, m.centre)), None)) is None:
-            return modes
+            return Search(modes, returns)
         if len(explored) > 4 * MAX_MODES:
             raise _too_many(density, list(range(size)))
         starts = [*_along_axes(density, prior, base), *_swapped(density, base)]
-        starts += rival_explanations(density, prior, base) if size > 1 else []
+        if size > 1:
+            returns.append(_displaced(density, prior, base))
+            starts += rival_explanations(density, base, returns[-1])
         if not explored and density.states > 1:
             starts += _in_each_state(density, base)
         if len(explored) == 1 and size > 1 and terrain != Terrain.SCALES:  # two suggest more
@@ -81,16 +100,11 @@ def find_modes(density: LogDensity, prior: PriorRange, first: Mode | None = None
         if starts := [start for start in starts if not _near(modes, start)]:
             modes += climb(density, np.array(starts), base.root, known=modes)
             modes.sort(key=lambda mode: -mode.value)
-    return modes[:1]
+    return Search(modes[:1], returns)
 
 
-def rival_explanations(density: LogDensity, prior: PriorRange, mode: Mode) -> list[Array]:
-    """Starts at which some other hyperparameters explain what one of them does at a mode.
-
-    Two scales can explain the same variation, as signal or as noise, and going from one
-    explanation to the other moves both. So each axis in turn is held far out on either side,
-    while the others adapt. It is then let back, and either returns or finds a rival.
-    """
+def _displaced(density: LogDensity, prior: PriorRange, mode: Mode) -> Returns:
+    """Each axis in turn is held far out on either side while the others adapt, and is let back."""
     size, sds = density.dimension, np.linalg.norm(mode.root, axis=1)
     held, signs = np.repeat(np.arange(size), 2), np.tile([-1.0, 1.0], size)
     edges = np.concatenate([prior.spread(axis, np.array([0.02, 0.98])) for axis in range(size)])
@@ -104,13 +118,20 @@ def rival_explanations(density: LogDensity, prior: PriorRange, mode: Mode) -> li
     stencil = np.where(density.logarithmic, sds.clip(0.1, 0.5), sds)
     adapted = adapt(density, mode.centre + offsets, held, stencil, _ADAPTING_STEPS)
     lines = adapted[:, None] + (_WAY_BACK[:, None] - 1) * offsets[:, None]
-    values = density(lines)
-    # The first summit on the way back, since a higher one beyond it may be the known mode.
-    falls = np.diff(values, axis=1, append=-np.inf) < 0
-    starts = lines[np.arange(len(lines)), falls.argmax(axis=1)]
+    return Returns(lines, density(lines))
+
+
+def rival_explanations(density: LogDensity, mode: Mode, returns: Returns) -> list[Array]:
+    """Starts at which some other hyperparameters explain what one of them does at a mode.
+
+    Two scales can explain the same variation, as signal or as noise, and going from one
+    explanation to the other moves both. A displaced axis either returns or finds such a rival.
+    """
+    held, sds = np.repeat(np.arange(density.dimension), 2), np.linalg.norm(mode.root, axis=1)
+    starts = returns.points[np.arange(len(held)), returns.summits()]
     distance = np.abs(starts - mode.centre)[np.arange(len(held)), held]
     away = distance > np.maximum(2 * sds, _AT_HOME * density.logarithmic)[held]
-    starts = starts[away & falls.any(axis=1)]
+    starts = starts[away & np.isfinite(returns.values).any(axis=1)]
     # Where the way from a start to the mode is concave, it is on that mode's own slope.
     paths = density(mode.centre + np.linspace(0, 1, 6)[:, None] * (starts - mode.centre)[:, None])
     slopes = np.diff(paths, axis=1)

@@ -7,7 +7,7 @@ from scipy.interpolate import PchipInterpolator
 from scipy.special import gammaincinv, gammaln, ndtr, ndtri
 
 from pymc_exact.quadrature.profiles import Basin
-from pymc_exact.utils.arrays import LOG_2PI, Array, log_sum
+from pymc_exact.utils.arrays import EPS, LOG_2PI, Array, log_sum
 
 _DEGREES_OF_FREEDOM = 12  # degrees of freedom: tails that bound the weights, and waste few points
 _HEAVIEST = 0.3  # over √points: the most weight that one keeps, so that no fluke bends the fit
@@ -16,6 +16,9 @@ _TAIL = 1.5  # how fast a curve steepens beyond its knots: well above the 0.2 of
 _TRUSTED = 3.5  # sds within which one axis sets another's spread
 _SHRINKAGE = 2.0  # removes a coefficient that is under about three standard errors
 _Z = np.linspace(-9, 9, 361)
+_DEFENSIVE = 1 / 8  # of the points; a power of two, so that they are a Sobol net of their own
+_CORNER = 5.0  # in z, as far as a defensive point goes evenly
+_AXES_AT_ONCE = 2.5  # that a defensive point takes far out, on average
 _KNOTS = np.linspace(-3.5, 3.5, 15)
 
 
@@ -127,6 +130,38 @@ class TransportMap:
         return cls(weight @ u, root, np.array(curves), funnel, (middles, trend, rates)), z
 
 
+class StandardNormal:
+    """The law of z, if a `TransportMap` leaves no shape in it."""
+
+    def __call__(self, uniform: Array) -> Array:
+        return ndtri(uniform[:, :-2])
+
+    def log_density(self, z: Array) -> Array:
+        return -(z**2 + LOG_2PI).sum(axis=1) / 2
+
+
+class Corners:
+    """A defensive law of z, under which a few axes at a time go far out together.
+
+    Where one scale takes over from another, each is in its own tail. A proposal that is fitted
+    to the bulk all but never goes there, so its replicates agree on too small a variance.
+    """
+
+    def __init__(self, axes: int) -> None:
+        self.share = min(0.5, _AXES_AT_ONCE / axes)
+        """Each axis is uniform with this chance, and else standard normal."""
+
+    def __call__(self, uniform: Array) -> Array:
+        even = uniform[:, :-2] / self.share
+        normal = ndtri(np.abs(uniform[:, :-2] - self.share).clip(EPS) / (1 - self.share))
+        return np.where(even < 1, _CORNER * (2 * even - 1), normal)
+
+    def log_density(self, z: Array) -> Array:
+        normal = (1 - self.share) * np.exp(-(z**2 + LOG_2PI) / 2)
+        even = self.share / (2 * _CORNER) * (np.abs(z) <= _CORNER)
+        return np.log(normal + even + 1e-300).sum(axis=1)
+
+
 @dataclass(frozen=True)
 class StudentMixture:
     """A mixture of Student t's, for whatever shape a `TransportMap` leaves in z."""
@@ -135,15 +170,18 @@ class StudentMixture:
     centres: Array
     roots: Array
 
-    def __call__(self, uniform: Array) -> tuple[Array, Array]:
-        """Points and their log density, from two more uniform numbers than axes."""
+    def __call__(self, uniform: Array) -> Array:
+        """Points, from two more uniform numbers than axes."""
         which = self.shares.cumsum()[:-1].searchsorted(uniform[:, -1])
         z = ndtri(uniform[:, :-2]) * np.sqrt(
             _DEGREES_OF_FREEDOM / 2 / gammaincinv(_DEGREES_OF_FREEDOM / 2, uniform[:, -2:-1])
         )
         for k, (centre, root) in enumerate(zip(self.centres, self.roots, strict=True)):
             z[which == k] = centre + z[which == k] @ root.T
-        return z, log_sum(self._parts(z), 0)
+        return z
+
+    def log_density(self, z: Array) -> Array:
+        return log_sum(self._parts(z), 0)
 
     def _parts(self, z: Array) -> Array:
         """Each component's share times its density, in logs."""
@@ -212,10 +250,11 @@ class Proposal:
 
     def __call__(self, uniform: Array) -> tuple[Array, Array]:
         """Points, and minus their log density."""
-        if self.mixture:
-            z, density = self.mixture(uniform)
-        else:
-            z = ndtri(uniform[:, :-2])
-            density = -(z**2 + LOG_2PI).sum(axis=1) / 2
+        choice = (uniform[:, -1:] - _DEFENSIVE) / (1 - _DEFENSIVE)
+        base, corners = self.mixture or StandardNormal(), Corners(uniform.shape[1] - 2)
+        z, defensive = base(np.hstack([uniform[:, :-1], choice])), choice[:, 0] < 0
+        z[defensive] = corners(uniform[defensive])
         u, jacobian = self.transport(z)
-        return u, jacobian - density
+        return u, jacobian - np.logaddexp(
+            base.log_density(z) + np.log1p(-_DEFENSIVE), corners.log_density(z) + np.log(_DEFENSIVE)
+        )

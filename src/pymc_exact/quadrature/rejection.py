@@ -34,7 +34,7 @@ def by_rejection(
 ) -> tuple[Array, Array]:
     """Points, and their discrete states."""
     density, wanted = integrator.density, max(count, _FEWEST_DRAWS)
-    sources = [sample.first for sample in integrator.samples]
+    sources = [sample.first for sample in integrator.stages.samples]
     masses = np.array([source.pilot.nodes().log_total for source in sources])
     shares = 0.9 * np.exp(masses - log_sum(masses, 0)) + 0.1 / len(sources)
     most = density.sampled(_MOST_SECONDS * wanted / 4000, 30 * wanted, 1000 * wanted)
@@ -64,7 +64,7 @@ def by_rejection(
             max(int(1.1 * needed) - len(weight), wanted // 8), 2 * len(weight), _LARGEST_ROUND
         )
         if needed - len(weight) > _WASTEFUL * 2**refits * wanted and refits < _MOST_REFITS:
-            pairs = zip(integrator.samples, seen, sources, strict=True)
+            pairs = zip(integrator.stages.samples, seen, sources, strict=True)
             sources = [
                 s.refitted(Points.joined(own), bool(refits)) if own else old
                 for s, own, old in pairs

@@ -7,7 +7,8 @@ from scipy.stats import qmc
 
 from pymc_exact.quadrature import grids
 from pymc_exact.quadrature.grids import Grid
-from pymc_exact.quadrature.integrate import Integrator, Stage
+from pymc_exact.quadrature.integrate import Integrator
+from pymc_exact.quadrature.levels import Stage
 from pymc_exact.quadrature.rejection import by_rejection
 from pymc_exact.quadrature.types import REPLICATES, Nodes
 from pymc_exact.utils.arrays import Array
@@ -72,7 +73,7 @@ def dense_nodes(integrator: Integrator, count: int) -> Nodes:
     if not stage.grids:
         length = 2 ** max(6, (count // (REPLICATES * integrator.density.repeats) - 1).bit_length())
         return Nodes.joined(
-            [sample.rule(length, stage.level.refits) for sample in integrator.samples]
+            [sample.rule(length, stage.level.refits) for sample in integrator.stages.samples]
         )
     uniforms = qmc.Sobol(size + 2, rng=0).random_base2((count - 1).bit_length())
     u, state = _placed(integrator, uniforms[:, -1], uniforms[:, :-1])

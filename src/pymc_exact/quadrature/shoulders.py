@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from pymc_exact.quadrature.integrate import GRID_AXES
-from pymc_exact.quadrature.modes import rival_explanations
+from pymc_exact.quadrature.accuracy import GRID_AXES
+from pymc_exact.quadrature.modes import Search
 from pymc_exact.quadrature.newton import Mode, PriorRange, climb
 from pymc_exact.quadrature.types import AtNodes, LogDensity
 from pymc_exact.utils.arrays import Array
@@ -21,9 +21,10 @@ _ADAPTING = 8.0  # nats that the other axes may gain, once they are let go
 
 
 def shoulders(
-    density: LogDensity, prior: PriorRange, modes: list[Mode], natural: AtNodes, tolerance: float
+    density: LogDensity, prior: PriorRange, search: Search, natural: AtNodes, tolerance: float
 ) -> list[Mode]:
     """The peaks of the density times the square of some hyperparameter's distance."""
+    modes = search.modes
     best, axes = modes[0], np.flatnonzero(density.logarithmic)
     if not (best.settled and len(axes)):
         return []
@@ -53,10 +54,14 @@ def shoulders(
     tilted, starts, found = replace(density, evaluate=evaluate), starts[far], list[Mode]()
     # Where the noise takes over from a scale, both move. A grid would grow along that ridge.
     if density.dimension > GRID_AXES and len(axes) > 1 and not density.inner:
-        rivals = np.reshape(rival_explanations(tilted, prior, best), (-1, density.dimension))
-        rivals = rivals[np.min([mode.distance(rivals) for mode in modes], axis=0) > _APART]
-        if len(rivals):
-            starts = np.vstack([starts, rivals[tilted(rivals) > best.value + least - _ADAPTING]])
+        for returns in search.returns:
+            flat = returns.points.reshape(-1, density.dimension)
+            tilt = log_square(natural(flat, np.full(len(flat), prior.state)))
+            tilt = tilt.reshape(returns.values.shape)
+            summits = np.arange(len(tilt)), returns.summits(tilt)
+            rivals, heights = returns.points[summits], (returns.values + tilt)[summits]
+            far = np.min([mode.distance(rivals) for mode in modes], axis=0) > _APART
+            starts = np.vstack([starts, rivals[far & (heights > best.value + least - _ADAPTING)]])
     for start in starts:
         for peak in climb(tilted, start[None], best.root):
             apart = all(mode.distance(peak.centre[None])[0] > _APART for mode in modes + found)

@@ -112,7 +112,7 @@ def with_mass(density: LogDensity, prior: PriorRange, tolerance: float) -> Kept 
     peaks = from_mode(first[0])
     leaders = _leaders(peaks, _heavy(density, peaks, tolerance))
     searched = density.only(np.array(leaders[:_LEADERS]))
-    modes = find_modes(searched, PriorRange(searched), peaks.mode(leaders[0]))
+    modes = find_modes(searched, PriorRange(searched), peaks.mode(leaders[0])).modes
     unimodal = True
     for mode in modes:
         if not mode.settled:

@@ -21,7 +21,7 @@ from pymc_exact.detector.lowering.partition import Scalars, within_limits
 from pymc_exact.detector.lowering.tables import Tabulator
 from pymc_exact.detector.lowering.terms import Tabulated, Untabulated
 from pymc_exact.gaussian.terms import GaussianFactor
-from pymc_exact.quadrature.integrate import GRID_AXES
+from pymc_exact.quadrature.accuracy import GRID_AXES
 from pymc_exact.utils.arrays import Array
 
 _FEWEST_SITES = 3  # scalars, below which they are as quickly integrated with θ
