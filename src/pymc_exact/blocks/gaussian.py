@@ -23,7 +23,6 @@ type Shortcut = Diagonalisation | PerturbAndSolve | None
 
 _EXACT = 1e-8  # the rounding error let pass in a closed form before QR is used instead
 _CACHE = 2**18  # numbers in a batch of nodes that a core's cache holds
-_WORTH_THREADS = 8e6  # nanoseconds of work, past which it is split between two batches
 
 
 @dataclass(frozen=True)
@@ -91,8 +90,8 @@ class GaussianBlock(Block):
         lanes = max(
             (1 if system.threaded else 4) * _CACHE // width, min(system.lanes, 2**25 // width)
         )
-        if count * self.work > _WORTH_THREADS and system.threaded:
-            lanes = min(lanes, max(-(-count // 2), system.lanes))
+        if system.threaded:
+            lanes = min(lanes, max(parallel.share(count, self.work), system.lanes))
         return parallel.pieces(count, lanes)
 
     def run[T, R](self, function: Callable[[T], R], batches: Sequence[T]) -> list[R]:

@@ -20,7 +20,7 @@ from pymc_exact.quadrature.copies import Laplace, Rule
 from pymc_exact.utils import parallel
 from pymc_exact.utils.arrays import EPS, Array, log_sum
 
-_BATCH = 2**18  # points times copies that are nodes_at at once
+_BATCH = 2**18  # points times copies that are evaluated at once
 _DEGREES_OF_FREEDOM = 6  # of the Student-t shapes that share a density out between its modes
 _LEVELS_PER_FOLD = 1.7, 0.9  # for each factor of e in the tolerance: on one axis, and on more
 _SUSPECT = 30  # times the error allowed, past which the rough estimate calls for a finer rule
@@ -46,7 +46,8 @@ class WeightedNodes:
 
     @cached_property
     def weight(self) -> Array:
-        return np.nan_to_num(np.exp(self.log_weight - self.log_total[:, None, None]))
+        total = np.where(self.log_total > -np.inf, self.log_total, 0)
+        return np.exp(self.log_weight - total[:, None, None])
 
     @property
     def error(self) -> Array:
@@ -208,7 +209,8 @@ class Plate(Block):
     ) -> list[R]:
         """Work through values of θ, given `width` more numbers for each point."""
         points = self.components * len(self.rule(level) or ())
-        batches = parallel.pieces(count, _BATCH // (points * (len(self) + width)))
+        size = _BATCH // (points * (len(self) + width))
+        batches = parallel.pieces(count, min(size, parallel.share(count, self.work)))
         return parallel.run(function, batches, 8 if self.block.system.threaded else 1)
 
     def log_marginal(self, theta: Array, allowed: Array | float) -> tuple[Array, Array]:

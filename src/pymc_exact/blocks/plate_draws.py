@@ -19,9 +19,10 @@ from pymc_exact.utils.arrays import Array
 
 _BATCH = 2**18  # nodes times copies that are held at once
 _DEGREE = 3
+_PLACING_DEGREE = 2  # modes are found only roughly, and a higher one would follow their noise
 _PER_TERM = 3  # values of θ that are fitted, for each term of the polynomial
 _HELD_OUT = 24  # the most outlying values that the polynomial is used for, where it is checked
-_OUTLYING = 0.02  # the share of draws, beyond those, that get a rule of their own
+_OUTLYING = 0.01  # the share of draws, beyond those, that get a rule of their own
 _ERROR = 1 / 4  # of the tolerance, in any cumulative probability of any copy
 
 
@@ -42,6 +43,12 @@ class _Polynomial:
 
     def distance(self, theta: Array) -> Array:
         return np.linalg.norm((theta - self.centre) @ self.whiten, axis=1)
+
+    def fitted(self, theta: Array, values: Array, degree: int) -> Array:
+        """Least-squares coefficients. The terms come in order of degree; the higher get zero."""
+        terms = self.terms(theta)
+        terms[:, math.comb(theta.shape[1] + degree, degree) :] = 0
+        return np.tensordot(np.linalg.pinv(terms), values, 1)
 
     def terms(self, theta: Array) -> Array:
         z = np.hstack([np.ones((len(theta), 1)), (theta - self.centre) @ self.whiten])
@@ -111,14 +118,12 @@ class PlateSampler:
             theta[np.append(checked, spread[:: 2 * (count // _HELD_OUT + 1)])],
         )
         assert plate.seeds
-        modes, inverse = (
-            plate.located(fitted, plate.seeds),
-            np.linalg.pinv(polynomial.terms(fitted)),
-        )
-        centre, root = (np.tensordot(inverse, own, 1) for own in (modes.centre, np.abs(modes.root)))
+        modes = plate.located(fitted, plate.seeds)
+        centre = polynomial.fitted(fitted, modes.centre, _PLACING_DEGREE)
+        root = polynomial.fitted(fitted, np.abs(modes.root), _PLACING_DEGREE)
         found = _Interpolant(polynomial, centre, root, np.zeros(0))
         cumulative = self._exact(fitted, found.modes(fitted))[1]
-        found = replace(found, cumulative=np.tensordot(inverse, cumulative, 1))
+        found = replace(found, cumulative=polynomial.fitted(fitted, cumulative, _DEGREE))
         modes, cumulative = found(checked)
         nodes = plate.nodes_at(checked, self._level, modes)
         error = max(np.abs(cumulative - _cumulative(nodes)).max(), nodes.error.max())

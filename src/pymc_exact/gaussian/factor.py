@@ -191,7 +191,11 @@ class Factor(Conditional):
         if constant:
             x[self.pattern.order[self.pattern.lead : -1]] -= self.lower[:, -1, :-1].T
         self._solve_tail(self.lower, x, transposed=True)
-        self._sweep(cholesky.backward, self.values, x)
+        if schedule := levels.schedule(self.pattern, x.shape[1]):
+            for level in reversed(schedule):
+                level.backward(self.values, x)
+        else:
+            self._sweep(cholesky.backward, self.values, x)
         return x
 
     def _forward(self, values: Array, lower: Array, vectors: Array) -> Array:
@@ -277,9 +281,9 @@ def marginalised(pattern: Pattern, values: Array, kept: int) -> tuple[Array, Arr
 
 def _eliminated(pattern: Pattern, values: Array) -> Array:
     """Factor the sparse columns in place, and return what that leaves in the dense tail."""
-    if schedule := values.shape[1] <= levels.MOST_NODES and levels.schedule(pattern):
-        for step in schedule:
-            step(values)
+    if schedule := levels.schedule(pattern, values.shape[1]):
+        for level in schedule:
+            level.eliminate(values)
     else:
         cholesky.eliminate(pattern.steps, *pattern.layout, values)
     _by_supernodes(supernodal.eliminate, pattern, values)

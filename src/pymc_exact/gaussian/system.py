@@ -14,6 +14,7 @@ from pymc_exact.gaussian.factor import Conditional, Factor
 from pymc_exact.gaussian.perturbation import PerturbAndSolve
 from pymc_exact.gaussian.precision import Precision
 from pymc_exact.gaussian.rows import Rows, stack
+from pymc_exact.gaussian.sparse import levels
 from pymc_exact.gaussian.sparse.cholesky import LONG_CALL
 from pymc_exact.gaussian.sparse.ordering import Pattern
 from pymc_exact.gaussian.sparse.simd import LANES
@@ -81,7 +82,8 @@ class System:
     @property
     def threaded(self) -> bool:
         """Whether threads help. Interpreted loops would only compete for the GIL."""
-        return not 0 < self.pattern.steps < LONG_CALL or self.always_qr
+        interpreted = 0 < self.pattern.steps < LONG_CALL and not levels.schedule(self.pattern)
+        return not interpreted or self.always_qr
 
     def shortcut(self, table: Array, allowed: float) -> Diagonalisation | PerturbAndSolve | None:
         """A way to draw at many nodes near this one without a factor for each."""

@@ -22,6 +22,7 @@ from threadpoolctl import ThreadpoolController
 from pymc_exact.errors import UnsupportedModelError
 
 _QUIET_SECONDS = 2.0
+_WORTH_THREADS = 8e6  # nanoseconds of work, past which it is split between two batches
 
 
 class _Bar:
@@ -111,6 +112,11 @@ def pieces(count: int, step: int) -> list[slice]:
     """Cut `range(count)` into slices of at most `step`."""
     step = max(1, step)
     return [slice(at, min(at + step, count)) for at in range(0, count, step)]
+
+
+def share(count: int, work: float) -> int:
+    """The most items for one batch, if each takes about `work` nanoseconds."""
+    return -(-count // 2) if count * work > _WORTH_THREADS else count
 
 
 def cores() -> int:
