@@ -251,9 +251,9 @@ def process(rng):
     }
 
 
-def many_scales(rng):
+def many_scales(rng, sets=None):
     """Three to five sets of orthogonal predictors with a scale each, and the noise."""
-    widths = rng.integers(1, 4, rng.integers(3, 6))
+    widths = rng.integers(1, 4, sets or rng.integers(3, 6))
     rows = int(widths.sum() + rng.integers(4, 30))
     x, owner = (
         np.sqrt(rows) * np.linalg.qr(rng.normal(size=(rows, widths.sum())))[0],
@@ -284,4 +284,9 @@ def many_scales(rng):
     return model, truth | {"sigma": moments(weight, log)}
 
 
-FAMILIES = [unbalanced_groups, nested, crossed, series, field, process, many_scales]
+def three_scales(rng):
+    """As `many_scales`, with few enough for a grid."""
+    return many_scales(rng, 2)
+
+
+FAMILIES = [unbalanced_groups, nested, crossed, series, field, process, three_scales, many_scales]

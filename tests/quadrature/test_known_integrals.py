@@ -9,6 +9,7 @@ from pymc_exact.quadrature import copies, sampling
 from pymc_exact.quadrature.integrate import Integrator
 from pymc_exact.quadrature.modes import find_modes
 from pymc_exact.quadrature.newton import PriorRange
+from pymc_exact.quadrature.proposals import Proposal
 from pymc_exact.quadrature.types import LogDensity, Terrain
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -70,3 +71,37 @@ def test_each_copy_gets_a_rule_of_its_own(size):
     assert_allclose(
         totals[0] + modes.log_volume[0], special.gammaln(shapes).sum(axis=1), atol=1e-5, rtol=0
     )
+
+
+@pytest.mark.parametrize(("size", "tolerance"), [(2, 1e-3), (3, 1e-3), (5, 1e-2)])
+@pytest.mark.parametrize("apart", [-4, 4.5])
+def test_a_plateau_of_one_mode_that_is_nearer_to_another(size, tolerance, apart):
+    """The narrow mode has a long tail, where the wide mode is fewer of its own sds away."""
+    shares, shift = np.array([0.6, 0.3, 0.1]), np.array([0, apart, apart])
+    first = [stats.norm(0, 0.6), stats.norm(0, 0.05), stats.exponnorm(30, 0, 0.05)]
+
+    def log_density(u):
+        parts = np.array([law.logpdf(u[:, 0]) for law in first]).T + np.log(shares)
+        parts += stats.norm.logpdf(u[:, 1:2], shift, 0.2)
+        return special.logsumexp(parts, axis=1) + stats.norm.logpdf(u[:, 2:]).sum(axis=1)
+
+    found = integrator(log_density, size, tolerance)
+    stage, moments = found.settled
+    mean, square = (shares @ [law.moment(k) for law in first] for k in (1, 2))
+    sd = np.sqrt(square - mean**2)
+    assert abs(stage.rule.log_total) < tolerance
+    assert_allclose([moments.mean[0], moments.sd[0]], [mean, sd], rtol=0, atol=tolerance * sd)
+    draws = sampling.draw(found, np.random.default_rng(0), 20_000)[0][:, 0]
+    assert stats.kstest(draws, lambda x: shares @ [law.cdf(x) for law in first]).pvalue > 1e-3
+
+
+@pytest.mark.parametrize("mixture", [False, True])
+def test_a_proposal_knows_its_own_density(mixture):
+    rng = np.random.default_rng(0)
+    u = rng.standard_normal((4000, 4))
+    u[:, 1:] = u[:, 1:] * np.exp(u[:, :1] / 2) + u[:, :1] ** 2
+    proposal = Proposal.fit(u, np.full(len(u), 1 / len(u)), np.ones(4, bool), mixture)
+    points, volume = proposal(rng.random((200_000, 6)))
+    assert_allclose(proposal.log_density(points), -volume, atol=1e-6)
+    weights = np.exp(stats.norm.logpdf(points, 0.5, 0.5).sum(axis=1) + volume)
+    assert abs(weights.mean() - 1) < 0.02

@@ -145,6 +145,7 @@ class Trapezoid(Grid):
             unseen = np.isnan(heights)
             front = live & scipy.ndimage.binary_dilation(unseen)
             todo = scipy.ndimage.binary_dilation(front, iterations=stride) & unseen
+        self._seen, self._low = ~np.isnan(heights), low
         every, self.values = np.concatenate(cells), np.concatenate(values)
         volume = size * np.log(spacing)
         self.rule = Nodes.of_points(self.mapping(every * spacing), self.values + volume, depth)
@@ -156,6 +157,12 @@ class Trapezoid(Grid):
         self.cells = tuple((every - first).T)
         self.axes = [np.arange(a, b + 1) * spacing for a, b in zip(first, last, strict=True)]
         self.bounds = [(z[0] - spacing / 2, z[-1] + spacing / 2) for z in self.axes]
+
+    def reached(self, z: Array) -> Array:
+        """Whether it grew as far as each of some points."""
+        cells = np.nan_to_num(z / self.spacing).round().astype(int) - self._low
+        inside = cells.clip(0, np.array(self._seen.shape) - 1)
+        return self._seen[tuple(inside.T)] & (inside == cells).all(axis=1)
 
     def _root(self, state: int | None) -> Array:
         """The square root of the density at the nodes."""

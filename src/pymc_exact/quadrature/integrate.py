@@ -10,6 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from pymc_exact.errors import AccuracyError, InvalidModelError, quoted
+from pymc_exact.quadrature import qmc
 from pymc_exact.quadrature.accuracy import GRID_AXES, grid_error, promising
 from pymc_exact.quadrature.budget import Budget
 from pymc_exact.quadrature.levels import DEPTHS, FINER, Level, Rule, Stage, Stages
@@ -93,7 +94,7 @@ class Integrator:
     def rough(self) -> Nodes:
         """Nodes that show where the mass lies, without waiting for a Sobol rule to settle."""
         if not self._few_axes and self.is_random:
-            return Nodes.joined([sample.first.pilot.nodes() for sample in self.stages.samples])
+            return Nodes.joined(qmc.pilots(self.stages.samples))
         return self.settled[0].rule
 
     @property

@@ -6,14 +6,13 @@ from functools import cached_property
 
 import numpy as np
 
-from pymc_exact.quadrature import budget
+from pymc_exact.quadrature import budget, plateaus, qmc
 from pymc_exact.quadrature.accuracy import GRID_AXES
 from pymc_exact.quadrature.grids import (
     Aligned,
     AlignedTrapezoid,
     Grid,
     Hermite,
-    Map,
     TooLargeError,
     Trapezoid,
 )
@@ -120,25 +119,24 @@ class Stages:
             u = np.zeros((1, 0))
             return Stage(level, Nodes.of_points(u, density.by_state(u), 350.0), [])
         if level.random:
-            rules = [sample.rule(int(level.size), level.refits) for sample in self.samples]
-            return Stage(level, Nodes.joined(rules), [])
+            return Stage(level, qmc.rule(self.samples, int(level.size), level.refits), [])
         if level.family is Rule.HERMITE:
             made.append(Hermite(self.basins[0], int(level.size)))
         else:
             seconds, fewest, most = _LARGEST_GRID
             most = density.affordable(seconds, fewest, most) * 2 // max(len(self.basins), 2)
+            limits = level.size, level.depth, most
             try:
-                maps: list[tuple[Basin, Map]] = [(basin, basin.mapping) for basin in self.basins]
                 if level.family is Rule.RIDGE:  # one grid for the whole density
-                    maps = [(self._ridge.basin, self._ridge)]
-                if level.family is Rule.ALIGNED and density.peaks:
-                    made = [
-                        AlignedTrapezoid(
-                            Aligned(density, *density.peaks), level.size, level.depth, most
-                        )
-                    ]
+                    made.append(Trapezoid(self._ridge.basin, self._ridge, *limits))
+                elif level.family is Rule.ALIGNED and density.peaks:
+                    made.append(AlignedTrapezoid(Aligned(density, *density.peaks), *limits))
                 else:
-                    made += [Trapezoid(*pair, level.size, level.depth, most) for pair in maps]
+                    made += plateaus.covering(
+                        self.basins,
+                        lambda share, basin: Trapezoid(share, basin.mapping, *limits),
+                        level.depth,
+                    )
             except TooLargeError:
                 return None
             if level.family is Rule.RIDGE and any(

@@ -13,6 +13,10 @@ from pymc_exact.utils.arrays import Array
 
 _DEEP = 16.0  # nats by which every profile must fall
 _MOST_ROUNDS = 60  # each goes 7 times further, since a wall can make a mode look very narrow
+_DEGREES_OF_FREEDOM = 10
+_EXCESS = 3.0  # nats above every mode's approximation, past which the density is a plateau
+_ABRUPTNESS = 4.0  # with which a plateau is claimed, so that no claim reaches another mode
+_TABULATED = np.linspace(-100, 100, 4001)
 _RATES = np.geomspace(0.12, 1.6, 24)
 
 
@@ -46,6 +50,13 @@ class SinhMap:
     def __call__(self, z: Array) -> Array:
         return self.centre + (_ramp(self.up, z) - _ramp(self.down, -z)) @ self.root.T
 
+    def inverse(self, u: Array) -> Array:
+        """By interpolation, which is enough to tell a grid's cell."""
+        z, steps = _TABULATED[:, None], np.linalg.solve(self.root, (u - self.centre).T)
+        curves = (_ramp(self.up, z) - _ramp(self.down, -z)).T
+        pairs = zip(steps, curves, strict=True)
+        return np.stack([np.interp(step, curve, _TABULATED) for step, curve in pairs], axis=1)
+
     def log_jacobian(self, z: Array) -> Array:
         slopes = np.logaddexp(self.up * z, -self.down * z) - np.log(2)
         return slopes.sum(axis=-1) + np.linalg.slogdet(self.root)[1]
@@ -59,16 +70,23 @@ class Basin:
         self.mode = modes[which]
 
     def by_state(self, u: Array) -> Array:
-        return self.share_of(self.density.by_state(u), u)
-
-    def share_of(self, values: Array, u: Array) -> Array:
-        """This basin's share of some log densities, (points, any), at u."""
+        values = self.density.by_state(u)
         if len(self.modes) == 1:
             return values
-        power = (10 + self.density.dimension) / 2  # Student t approximations
-        pulls = [m.value - power * np.log1p(m.distance(u) ** 2 / 10) for m in self.modes]
-        share = pulls[self.which] - log_sum(np.array(pulls), 0)
-        return np.where(np.isfinite(share)[:, None], values + share[:, None], -np.inf)
+        share = self.log_share(u, log_sum(values, 1))[:, None]
+        return np.where(np.isfinite(share), values + share, -np.inf)
+
+    def log_share(self, u: Array, values: Array) -> Array:
+        """At some points, where the log density has these values."""
+        pulls = self.pulls(u)
+        return pulls[self.which] - log_sum(pulls, 0)
+
+    def pulls(self, u: Array) -> Array:
+        """The log of each mode's Student t approximation to the density, (modes, points)."""
+        power = (_DEGREES_OF_FREEDOM + self.density.dimension) / 2
+        distances = np.array([mode.distance(u) for mode in self.modes])
+        pulls = -power * np.log1p(distances**2 / _DEGREES_OF_FREEDOM)
+        return pulls + np.array([[mode.value] for mode in self.modes])
 
     def along(self, axes: Array, steps: Array) -> Array:
         """The log density some steps, in sds, along whitened axes."""
@@ -146,3 +164,15 @@ class Basin:
         best = gaps.var(axis=2).argmin(axis=1)
         scale = np.exp(gaps.mean(axis=2)[np.arange(len(best)), best])
         return SinhMap(self.mode.centre, self.mode.root * scale, up[best, 0], down[best, 0])
+
+
+class GreedyBasin(Basin):
+    """It also claims any plateau, which may lie beside its own mode but nearer to another.
+
+    Such shares add up to more than one, so they only shape a proposal.
+    """
+
+    def log_share(self, u: Array, values: Array) -> Array:
+        total = log_sum(pulls := self.pulls(u), 0)
+        claim = _ABRUPTNESS * (values - total - _EXCESS)
+        return np.logaddexp(pulls[self.which] - total, claim) - np.logaddexp(0, claim)

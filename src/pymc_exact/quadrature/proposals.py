@@ -77,6 +77,24 @@ class TransportMap:
         volume = np.log(rise / (_Z[1] - _Z[0])) + spread
         return u, volume.sum(axis=1) + np.linalg.slogdet(self.root)[1]
 
+    def inverse(self, u: Array) -> tuple[Array, Array]:
+        """The z that lead to some points, and the same log Jacobian."""
+        v = np.linalg.solve(self.root, (u - self.centre).T)
+        z, features = np.zeros(v.shape), np.zeros((2 * len(v), len(u)))
+        volume = np.full(len(u), np.linalg.slogdet(self.root)[1])
+        for k, curve in enumerate(self.curves):
+            residual, spread = v[k], self.funnel[k, :k] @ z[:k].clip(-_TRUSTED, _TRUSTED)
+            if self.trend:
+                middle, slopes, rate = (part[k] for part in self.trend)
+                residual = residual - middle - slopes[: 2 * k] @ features[: 2 * k]
+                features[2 * k : 2 * k + 2] = _features(v[k], rate)
+            residual = residual * np.exp(-spread)
+            cell = curve[1:-1].searchsorted(residual)
+            slope = np.diff(curve)[cell] / (_Z[1] - _Z[0])
+            z[k] = _Z[cell] + (residual - curve[cell]) / slope
+            volume += np.log(slope) + spread
+        return z.T, volume
+
     @classmethod
     def from_profiles(cls, basin: Basin) -> TransportMap:
         """Exact when the whitened axes are independent."""
@@ -159,7 +177,7 @@ class Corners:
     def log_density(self, z: Array) -> Array:
         normal = (1 - self.share) * np.exp(-(z**2 + LOG_2PI) / 2)
         even = self.share / (2 * _CORNER) * (np.abs(z) <= _CORNER)
-        return np.log(normal + even + 1e-300).sum(axis=1)
+        return np.log(normal + even).sum(axis=1)
 
 
 @dataclass(frozen=True)
@@ -233,7 +251,7 @@ class StudentMixture:
 
 @dataclass(frozen=True)
 class Proposal:
-    """A transport of standard normal z, or of a mixture."""
+    """A transport of standard normal z, or of a mixture; with a few points in the `Corners`."""
 
     transport: TransportMap
     mixture: StudentMixture | None = None
@@ -251,10 +269,20 @@ class Proposal:
     def __call__(self, uniform: Array) -> tuple[Array, Array]:
         """Points, and minus their log density."""
         choice = (uniform[:, -1:] - _DEFENSIVE) / (1 - _DEFENSIVE)
-        base, corners = self.mixture or StandardNormal(), Corners(uniform.shape[1] - 2)
-        z, defensive = base(np.hstack([uniform[:, :-1], choice])), choice[:, 0] < 0
+        (bulk, corners), defensive = self._laws, choice[:, 0] < 0
+        z = bulk(np.hstack([uniform[:, :-1], choice]))
         z[defensive] = corners(uniform[defensive])
         u, jacobian = self.transport(z)
-        return u, jacobian - np.logaddexp(
-            base.log_density(z) + np.log1p(-_DEFENSIVE), corners.log_density(z) + np.log(_DEFENSIVE)
-        )
+        return u, jacobian - self._of_z(z)
+
+    def log_density(self, u: Array) -> Array:
+        z, jacobian = self.transport.inverse(u)
+        return self._of_z(z) - jacobian
+
+    @property
+    def _laws(self) -> tuple[StudentMixture | StandardNormal, Corners]:
+        return self.mixture or StandardNormal(), Corners(len(self.transport.centre))
+
+    def _of_z(self, z: Array) -> Array:
+        bulk, corners = (law.log_density(z) for law in self._laws)
+        return np.logaddexp(bulk + np.log1p(-_DEFENSIVE), corners + np.log(_DEFENSIVE))

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, fields, replace
 import numpy as np
 from scipy.stats import qmc
 
-from pymc_exact.quadrature.profiles import Basin
+from pymc_exact.quadrature.profiles import Basin, GreedyBasin
 from pymc_exact.quadrature.proposals import Proposal, TransportMap
 from pymc_exact.quadrature.types import REPLICATES, Nodes, efficiency, log_sum
 from pymc_exact.utils import parallel
@@ -58,6 +58,8 @@ class Points:
     u: Array
     state: Array
     log_weight: Array
+    log_share: Array
+    """The basin's share of the density at each point, which the weights include."""
 
     @classmethod
     def joined(cls, parts: list[Points]) -> Points:
@@ -105,8 +107,12 @@ class Sequences:
             state, weights = chosen[:, None], (density.at(u, chosen) - log_chance)[:, None]
         else:
             weights = density.by_state(u)
-        weights = self.basin.share_of(weights, theta) + volume[:, None]
-        return Points(u, state, weights.reshape(state.shape))
+        share = np.zeros(len(theta))
+        if self.basin.modes[1:]:
+            values = log_sum(weights, 1) - np.log(len(u) / len(theta))
+            share = np.nan_to_num(self.basin.log_share(theta, values))
+        weights = np.where(weights > -np.inf, weights + (share + volume)[:, None], -np.inf)
+        return Points(u, state, weights.reshape(state.shape), share.repeat(len(u) // len(theta)))
 
     def at_random(self, rng: np.random.Generator, count: int) -> Points:
         """Independent points."""
@@ -143,19 +149,13 @@ class SobolSample:
     """A basin's rules of every length, each by the best proposal that shorter ones lead to."""
 
     def __init__(self, basin: Basin, powers: Powers) -> None:
+        basin = GreedyBasin(basin.density, basin.modes, basin.which) if basin.modes[1:] else basin
         self.basin, self.density, self.powers = basin, basin.density, powers
         self.first = Sequences(basin, Proposal(TransportMap.from_profiles(basin)))
         """The one that is fitted to trials alone."""
         if self._efficiency(self.first.pilot.log_total) < _GOOD_ENOUGH:
             self.first = self._adapted()
         self._refitted = {0: self.first}
-
-    def rule(self, length: int, refits: int) -> Nodes:
-        """The first `length` values of θ in every sequence, after some refits."""
-        sequences = self._sequences(refits)
-        points = sequences.points(length)
-        nodes = points.nodes(np.arange(len(points.u)) // self.density.repeats % REPLICATES)
-        return replace(nodes, series=sequences)
 
     def _efficiency(self, log_weight: Array) -> float:
         """That of the proposal for θ, leaving aside the inner sampler's."""
@@ -195,9 +195,10 @@ class SobolSample:
                 return current
         return max(tried[-3:], key=lambda pair: pair[0])[1]
 
-    def _sequences(self, refits: int) -> Sequences:
+    def sequences(self, refits: int) -> Sequences:
+        """By the proposal that some refits lead to."""
         if refits not in self._refitted:
-            earlier, length = self._sequences(refits - 1), REFITS[refits - 1]
+            earlier, length = self.sequences(refits - 1), REFITS[refits - 1]
             u, needs = self._needs(earlier.points(length))
             repeats = self.density.repeats
             u, needs = u[::repeats], log_sum(needs.reshape(-1, repeats), 1)
@@ -215,6 +216,36 @@ class SobolSample:
                     break
             self._refitted[refits] = best
         return self._refitted[refits]
+
+
+def rule(samples: list[SobolSample], length: int, refits: int) -> Nodes:
+    """The first `length` values of θ in every sequence of every basin."""
+    sources, rules = [sample.sequences(refits) for sample in samples], []
+    for own in sources:
+        points = balanced(own.points(length), own, sources, np.ones(len(sources)))
+        nodes = points.nodes(np.arange(len(points.u)) // own.basin.density.repeats % REPLICATES)
+        rules.append(replace(nodes, series=own))
+    return Nodes.joined(rules)
+
+
+def pilots(samples: list[SobolSample]) -> list[Nodes]:
+    """The first few nodes of each basin."""
+    sources = [sample.first for sample in samples]
+    return [balanced(own.pilot, own, sources, np.ones(len(sources))).nodes() for own in sources]
+
+
+def balanced(points: Points, own: Sequences, sources: list[Sequences], sizes: Array) -> Points:
+    """One source's points, weighed as draws from the mixture of all (the balance heuristic)."""
+    if len(sources) == 1:
+        return points
+    basin = own.basin
+    theta = points.u[:, : basin.density.dimension]
+    parts = np.array([source.proposal.log_density(theta) for source in sources])
+    parts = np.where(parts < np.inf, parts, -np.inf) + np.log(sizes)[:, None]
+    share = parts[basin.which] - log_sum(parts, 0)
+    change = (share - points.log_share)[:, None]
+    weights = np.where(np.isfinite(change), points.log_weight + change, -np.inf)
+    return replace(points, log_weight=weights, log_share=share)
 
 
 def stress(values: Array, weight: Array, powers: Array) -> Array:

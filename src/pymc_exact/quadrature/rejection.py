@@ -5,12 +5,14 @@ point can then hold more of the mass than one draw does, and a heavy tail of wei
 low rate of acceptance.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
 from pymc_exact.errors import AccuracyError, quoted
 from pymc_exact.quadrature import walls
 from pymc_exact.quadrature.integrate import Integrator
-from pymc_exact.quadrature.qmc import Points, stress
+from pymc_exact.quadrature.qmc import Points, balanced, pilots, stress
 from pymc_exact.utils import parallel
 from pymc_exact.utils.arrays import Array, log_sum
 
@@ -35,7 +37,7 @@ def by_rejection(
     """Points, and their discrete states."""
     density, wanted = integrator.density, max(count, _FEWEST_DRAWS)
     sources = [sample.first for sample in integrator.stages.samples]
-    masses = np.array([source.pilot.nodes().log_total for source in sources])
+    masses = np.array([nodes.log_total for nodes in pilots(integrator.stages.samples)])
     shares = 0.9 * np.exp(masses - log_sum(masses, 0)) + 0.1 / len(sources)
     most = density.sampled(_MOST_SECONDS * wanted / 4000, 30 * wanted, 1000 * wanted)
     seen, pool = [list[Points]() for _ in sources], list[Points]()
@@ -43,11 +45,10 @@ def by_rejection(
     while True:
         for k, number in enumerate(rng.multinomial(tries, shares)):
             if number:
-                points = sources[k].at_random(rng, number)
+                points = balanced(sources[k].at_random(rng, number), sources[k], sources, shares)
                 state = points.likeliest(rng.gumbel(size=points.state.shape))[:, None]
-                seen[k].append(
-                    Points(points.u, state, points.log_total[:, None] - np.log(shares[k]))
-                )
+                weights = points.log_total[:, None] - np.log(shares[k])
+                seen[k].append(replace(points, state=state, log_weight=weights))
                 pool.append(seen[k][-1])
         points, chance = Points.joined(pool), np.append(chance, rng.random(tries))
         weight = np.exp(points.log_total - points.log_total.max())

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 import numpy as np
-from scipy.stats import qmc
+from scipy.stats.qmc import Sobol
 
-from pymc_exact.quadrature import grids
+from pymc_exact.quadrature import grids, qmc
 from pymc_exact.quadrature.grids import Grid
 from pymc_exact.quadrature.integrate import Integrator
 from pymc_exact.quadrature.levels import Stage
@@ -72,9 +72,7 @@ def dense_nodes(integrator: Integrator, count: int) -> Nodes:
         return stage.rule
     if not stage.grids:
         length = 2 ** max(6, (count // (REPLICATES * integrator.density.repeats) - 1).bit_length())
-        return Nodes.joined(
-            [sample.rule(length, stage.level.refits) for sample in integrator.stages.samples]
-        )
-    uniforms = qmc.Sobol(size + 2, rng=0).random_base2((count - 1).bit_length())
+        return qmc.rule(integrator.stages.samples, length, stage.level.refits)
+    uniforms = Sobol(size + 2, rng=0).random_base2((count - 1).bit_length())
     u, state = _placed(integrator, uniforms[:, -1], uniforms[:, :-1])
     return Nodes.equal(u, state)
