@@ -5,7 +5,7 @@ import pymc as pm
 import pytest
 from checks import worst_error
 from oracles.dense import noise
-from oracles.rival_modes import FAMILIES, Prior, many_scales, with_directions
+from oracles.rival_modes import FAMILIES, Prior, many_scales, three_scales, with_directions
 from scipy import special, stats
 
 import pymc_exact as pe
@@ -80,3 +80,8 @@ def test_a_vague_precision_whose_sd_rests_on_a_distant_plateau(spread, extra):
 def test_a_variance_that_lies_where_the_noise_takes_over_from_a_scale(seed):
     model, truth = many_scales(np.random.default_rng(seed))
     assert worst_error(pe.solve(model), truth) < 0.01
+
+
+def test_two_grids_that_agree_by_luck_between_two_modes():
+    model, truth = three_scales(np.random.default_rng(1209))
+    assert worst_error(pe.solve(model), truth) < 1e-3

@@ -9,6 +9,7 @@ FINE_TOLERANCE, COARSE_TOLERANCE = 1e-3, 1e-2
 
 _RESOLVED_FALL = 4  # the least by which a grid's error falls from one to the next, once resolved
 _FASTEST_FALL = 20  # and the most that is believed
+_SHARED_FALL = 3  # with several modes, since each grid is coarse where it meets another's
 _HERMITE_REACH = 30  # tolerances: a first gap that more Gauss-Hermite nodes may still close
 
 
@@ -23,7 +24,7 @@ def _quickening(gaps: list[float]) -> bool:
     return all(b < a / _RESOLVED_FALL for a, b in itertools.pairwise(recent))
 
 
-def grid_error(gaps: list[float], grows: bool, smooth: bool) -> float:
+def grid_error(gaps: list[float], grows: bool, smooth: bool, alone: bool) -> float:
     """The error of a grid, from how far it and its forerunners each moved."""
     if not smooth:  # across a kink, two grids may agree by luck
         return 2 * max(gaps[-2:]) if gaps[1:] else np.inf
@@ -33,7 +34,7 @@ def grid_error(gaps: list[float], grows: bool, smooth: bool) -> float:
         return _RESOLVED_FALL * gaps[-1]
     # A thin arm that the nodes keep missing shows as slow or erratic progress.
     if _quickening(gaps):
-        return max(gaps[-1], gaps[-2] / _FASTEST_FALL)
+        return max(gaps[-1], gaps[-2] / (_FASTEST_FALL if alone else _SHARED_FALL))
     return 2 * max(gaps[-2:])
 
 

@@ -224,7 +224,7 @@ class Integrator:
             depth, earlier, previous = stage.level.depth, previous, moments
             if earlier is not None:
                 gaps.append(moments.largest(moments.gaps(earlier), divergent))
-                moments.error = grid_error(gaps, level.grows, smoothness == 2)
+                moments.error = grid_error(gaps, level.grows, smoothness == 2, not stage.grids[1:])
             elif family is not Rule.ENUMERATION:
                 continue
             bound = _MISFIT[self.density.dimension > GRID_AXES]

@@ -19,10 +19,12 @@ from pymc_exact.detector.graph.expr import (
     symbolic,
 )
 from pymc_exact.detector.graph.moves import Adjoints
+from pymc_exact.utils import exponentials
 from pymc_exact.utils.arrays import Array
 
 _FEW = 32  # elements that may all be mapped, however few of them are then looked up
 _NO_OVERFLOW = 700.0  # of exp
+_LONG = 2_000  # elements for each node
 _CALL = 8  # nanoseconds for one element of a transcendental function
 
 
@@ -84,6 +86,15 @@ class Function(Elementwise):
 
     def worth_following(self, node: Expr) -> bool:
         return False
+
+
+class _Vectorised(Function):
+    """A function with a compiled form, for arrays that are long enough to be worth the wait."""
+
+    compiled: Callable[[Array], Array]
+
+    def value(self, node: Expr, *operands: Array) -> Array:
+        return (self.compiled if node.size >= _LONG else self.function)(*operands)
 
 
 class _Add(Elementwise):
@@ -206,6 +217,8 @@ def _log1mexp(x: Array) -> Array:
 
 def _clip(x: Array, low: Array, high: Array) -> Array:
     """Unlike NumPy's, PyTensor's lower bound wins where the two cross."""
+    if np.all(low <= high):
+        return np.clip(x, low, high)
     return np.where(x < low, low, np.where(x > high, high, x))
 
 
@@ -214,14 +227,14 @@ def _comparison(name: str, function: Callable[..., Array]) -> Function:
     return Function(name, function, smoothness=JUMPS, compares=True, positive=True, orders=orders)
 
 
-exp = Function("exp", np.exp, explodes=True, **_POSITIVE)
+exp = _Vectorised("exp", np.exp, compiled=exponentials.exp, explodes=True, **_POSITIVE)
 expm1 = Function("expm1", np.expm1, explodes=True, keeps_nonzero=True)
 sqrt = Function("sqrt", np.sqrt, **_POSITIVE)
 power = Function("a power", np.power, **_KEEPS)
 exponential = Function("an unknown power", np.power, explodes=True, **_KEEPS)
 reciprocal = Function("reciprocal", lambda x: 1 / x, **_KEEPS)
 sigmoid = Function("sigmoid", special.expit, **_POSITIVE)
-softplus = Function("softplus", _softplus, **_POSITIVE)
+softplus = _Vectorised("softplus", _softplus, compiled=exponentials.softplus, **_POSITIVE)
 log1mexp = Function("log1mexp", _log1mexp)
 logaddexp = Function("logaddexp", np.logaddexp)
 tanh = Function("tanh", np.tanh)

@@ -127,6 +127,9 @@ def _shared(incidence: Incidence, scalars: Scalars) -> tuple[Array, Array] | Non
         and (incidence @ scalars.numerical.astype(int)).max() > total / 2 + limits.MAX_LOCAL
     ):
         return None
+    widest = (incidence @ (scalars.numerical & (scalars.states == 0)).astype(int)).max()
+    if widest > limits.MAX_HYPERPARAMETERS + limits.MAX_LOCAL:
+        return None  # one factor alone has too many
     incidence = _distinct_factors(incidence)
 
     def separates(shared: Array) -> bool:

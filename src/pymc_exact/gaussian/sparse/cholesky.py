@@ -15,8 +15,9 @@ from typing import Any
 
 import numpy as np
 
-from pymc_exact.gaussian.sparse.simd import compiled, divide, root, subtract
+from pymc_exact.gaussian.sparse.simd import divide, root, subtract
 from pymc_exact.utils.arrays import Array
+from pymc_exact.utils.jit import compiled
 
 LONG_CALL = 6_000  # steps in one call, past which a problem is not small
 _PATIENCE = 2_000_000  # steps in all, by which compiling would have paid for itself

@@ -7,7 +7,6 @@ and give the same bits.
 
 import itertools
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import numba
@@ -23,14 +22,6 @@ TILE = 4
 
 _INLINE = {"error_model": "numpy", "forceinline": True, "_nrt": False}
 _VECTOR = ir.VectorType(ir.DoubleType(), LANES)
-
-
-def compiled(loop: Callable[..., Any]) -> Any:
-    """A loop under Numba, kept on disk between processes if there is anywhere to write."""
-    function = numba.njit(loop, nogil=True, error_model="numpy")
-    with suppress(RuntimeError):  # as in a read-only container
-        function.enable_caching()
-    return function
 
 
 def subtract(out: Array, i: int, a: Array, p: int, b: Array, q: int) -> None:

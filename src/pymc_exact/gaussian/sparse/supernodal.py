@@ -12,13 +12,13 @@ import numpy as np
 from pymc_exact.gaussian.sparse.simd import (
     LANES,
     TILE,
-    compiled,
     divide,
     root,
     subtract,
     subtract_tile,
 )
 from pymc_exact.utils.arrays import Array
+from pymc_exact.utils.jit import compiled
 
 WIDTH = 24
 
