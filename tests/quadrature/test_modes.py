@@ -76,7 +76,7 @@ def test_a_vague_precision_whose_sd_rests_on_a_distant_plateau(spread, extra):
     assert worst_error(pe.solve(model), {"tau": truth}) < (1e-2 if extra else 1e-3)
 
 
-@pytest.mark.parametrize("seed", [1005, 1041, 1096, 1389])
+@pytest.mark.parametrize("seed", [1005, 1041, 1096, 1389, 1419])
 def test_a_variance_that_lies_where_the_noise_takes_over_from_a_scale(seed):
     model, truth = many_scales(np.random.default_rng(seed))
     assert worst_error(pe.solve(model), truth) < 0.01

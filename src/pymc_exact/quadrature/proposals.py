@@ -209,14 +209,11 @@ class StudentMixture:
             - gammaln(_DEGREES_OF_FREEDOM / 2)
             - size / 2 * np.log(_DEGREES_OF_FREEDOM * np.pi)
         )
-        parts = np.empty((len(self.shares), len(z)))
+        parts, z = np.empty((len(self.shares), len(z))), np.ascontiguousarray(z.T)
         for k, inverse in enumerate(np.linalg.inv(self.roots)):
-            white = (z - self.centres[k]) @ inverse.T
-            parts[k] = (
-                np.log1p(np.einsum("ni,ni->n", white, white) / _DEGREES_OF_FREEDOM)
-                * -(_DEGREES_OF_FREEDOM + size)
-                / 2
-            )
+            white = inverse @ (z - self.centres[k, :, None])
+            parts[k] = np.einsum("in,in->n", white, white)
+        parts = np.log(1 + parts / _DEGREES_OF_FREEDOM) * -(_DEGREES_OF_FREEDOM + size) / 2
         return parts + (constant + np.log(self.shares) - np.linalg.slogdet(self.roots)[1])[:, None]
 
     @classmethod

@@ -31,6 +31,7 @@ _ROUNDS = 8  # the most trials for a transport, and then for a mixture
 _TRIAL_SECONDS = 0.1
 _TRIAL_POINTS = 1024  # the fewest in a trial, and the most for each axis
 _PLATEAU = 1.15  # the gain in efficiency that is worth another trial
+_WEIGHTLESS = 1e6  # nats below the mode, which no reweighting could make up
 _STRESSED = 3.0  # sds out, at which a point counts double
 
 type Powers = Callable[[], Array]
@@ -107,11 +108,14 @@ class Sequences:
             state, weights = chosen[:, None], (density.at(u, chosen) - log_chance)[:, None]
         else:
             weights = density.by_state(u)
+        depth = density.highest - weights.reshape(len(u), -1).max(axis=1)
         share = np.zeros(len(theta))
         if self.basin.modes[1:]:
             values = log_sum(weights, 1) - np.log(len(u) / len(theta))
             share = np.nan_to_num(self.basin.log_share(theta, values))
         weights = np.where(weights > -np.inf, weights + (share + volume)[:, None], -np.inf)
+        # What is computed from a point with no weight may overflow, so it is put at the mode.
+        u[(depth > _WEIGHTLESS) & (depth < np.inf), : density.dimension] = self.basin.mode.centre
         return Points(u, state, weights.reshape(state.shape), share.repeat(len(u) // len(theta)))
 
     def at_random(self, rng: np.random.Generator, count: int) -> Points:
