@@ -29,7 +29,7 @@ class Variances:
         widths = self.random.widths.astype(float)
         whitening = 0.05 * len(linear) * len(self.random.support[0]) ** 2 + 2e4
         self.summed = widths @ widths <= min(1e8, 4 * whitening)
-        self.summed &= linear.sparse or linear.matrix.size < 2**12
+        self.summed &= linear.sparse or self.random.matrix.size < 2**12
 
     @cached_property
     def _pairs(self) -> tuple[Array, Array, scipy.sparse.csr_array]:
@@ -67,8 +67,8 @@ class Variances:
             most = allowed / _ROUNDING
             for k in np.flatnonzero(bound > most * variances.min(axis=0)).tolist():
                 gross = abs(spread) @ np.abs(terms[:, k])
-                rows = np.flatnonzero(gross > most[k] * variances[:, k])
-                variances[rows, k] = self._whitened(conditional, table, k, rows)
+                if len(rows := np.flatnonzero(gross > most[k] * variances[:, k])):
+                    variances[rows, k] = self._whitened(conditional, table, k, rows)
         return variances
 
     @cached_property

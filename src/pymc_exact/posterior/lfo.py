@@ -6,7 +6,7 @@ nodes. The model is refitted at the far end of each such run, which checks it an
 """
 
 import itertools
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import xarray as xr
@@ -19,7 +19,7 @@ from pymc_exact.detector import Origins
 from pymc_exact.errors import InvalidModelError, SolveError
 from pymc_exact.posterior.fit import Fit
 from pymc_exact.posterior.labels import Labels
-from pymc_exact.posterior.reweighting import TOLERANCE, reweighted, stages
+from pymc_exact.posterior.reweighting import STANDARD_ERRORS, TOLERANCE, reweighted, stages
 from pymc_exact.utils import parallel
 from pymc_exact.utils.arrays import Array
 
@@ -107,6 +107,10 @@ def _agree(later: Fit, earlier: Fit, between: float) -> bool:
     return bool(abs(gap) < 2 * TOLERANCE + sum(p.error for p in (*later.parts, *earlier.parts)))
 
 
+def _at(densities: Array, nodes: slice) -> tuple[Array, Array]:
+    return densities[:, nodes], densities[:, nodes]
+
+
 def _reweighted(origins: Origins, fit: Fit, start: int, time: int, horizon: int) -> Array:
     """The log density of the last 1, 2, ... times given the earlier ones, as far as it is sure."""
     each = sum(int(np.prod(shape[1:])) for shape in origins.shapes.values())
@@ -121,7 +125,9 @@ def _reweighted(origins: Origins, fit: Fit, start: int, time: int, horizon: int)
     before, best = np.full(time - first, np.nan), np.zeros(0)
     for step, stage in enumerate(itertools.islice(stages(found), _STAGES)):
         densities = suffix_densities(reader, *found.at(stage.rule))[each - 1 :: each]
-        values, _, error = reweighted(stage.rule, densities, densities)
+        values, _, error = reweighted(stage.rule, partial(_at, densities), len(densities))
+        if stage.level.random:
+            error *= STANDARD_ERRORS[-1]
         if stage.grids:  # only the differences that are reported need to have settled
             change = np.append(np.zeros(horizon), values - before)
             error = np.maximum(error, np.abs(change[horizon:] - change[:-horizon]))

@@ -10,7 +10,7 @@ import numpy as np
 
 from pymc_exact.posterior.fit import PartFit
 from pymc_exact.quadrature.levels import Stage
-from pymc_exact.quadrature.types import Nodes
+from pymc_exact.quadrature.types import REPLICATES, Nodes
 from pymc_exact.utils import parallel
 from pymc_exact.utils.arrays import Array, log_sum
 
@@ -20,30 +20,66 @@ type Holdouts = Callable[[Array, Nodes], tuple[Array, Array]]
 TOLERANCE = 3e-3  # nats a unit
 _STAGES = 4
 _FEW_REFITS = 4  # which cost less than a finer rule for every unit
+_BATCH = 2**20  # units times nodes that are held at once
+_FEWEST_NODES = 64  # in a batch, so that setting it up costs little
+_MOST_NUMBERS = 2**24  # in such a batch of very many units
+_FIRST_POINTS = 2**9  # of each Sobol sequence, which do for a unit that barely moves the posterior
+_LOST = 1e-4  # the weight of nodes that may be without a value
+STANDARD_ERRORS = 3.0, 1.3  # within the tolerance: on a rule shorter than the fit's, and on others
 
 
-def reweighted(rule: Nodes, without: Array, within: Array) -> tuple[Array, Array, Array]:
-    """Log predictive densities without and with each unit, and a bound on the first's error."""
-    log_weight = rule.log_weight - rule.log_total
-    # Where nothing else informs a unit, its density is lost in rounding.
-    lost = np.isnan(without) @ rule.weight
-    terms = np.where(np.isnan(without), -np.inf, log_weight - without)
-    total = log_sum(terms, 1)
-    error = np.zeros(len(total))
-    if rule.boundary.any():
-        error = 3 * np.exp(terms[:, rule.boundary] - total[:, None]).sum(axis=1)
-    if rule.replicate is not None:
-        error = (np.exp(terms - total[:, None]) @ rule.replicates).std(axis=1) / 2
-    error[~(lost < 1e-4)] = np.inf
-    return -total, log_sum(np.nan_to_num(within, nan=-np.inf) + log_weight, 1), error
+def reweighted(
+    rule: Nodes, densities: Callable[[slice], tuple[Array, Array]], units: int
+) -> tuple[Array, Array, Array]:
+    """Log predictive densities without and with each unit, and the first's error.
+
+    `densities` gives them at some of the nodes. On a grid the error is a bound on what lies
+    beyond it, and on Sobol points it is one standard error.
+    """
+    log_weight, weight = rule.log_weight - rule.log_total, rule.weight
+    subsets = rule.boundary[:, None] if rule.replicate is None else rule.replicates
+    subsets = np.column_stack([np.ones(len(rule)), subsets])
+
+    def batch(at: slice) -> tuple[Array, Array, Array]:
+        without, within = densities(at)
+        return (
+            _log_sums(log_weight[at] - without, subsets[at]),
+            _log_sums(log_weight[at] + within, subsets[at, :1])[:, 0],
+            np.isnan(without) @ weight[at],  # where nothing else informs a unit, it is lost
+        )
+
+    batches = parallel.pieces(len(rule), max(_BATCH // max(units, 1), _FEWEST_NODES))
+    sums, within, lost = map(np.array, zip(*parallel.run(batch, batches, 2), strict=True))
+    sums = log_sum(sums, 0)
+    shares = np.exp(sums[:, 1:] - sums[:, :1])
+    error = 3 * shares[:, 0]
+    if rule.replicate is not None:  # each replicate's own total cancels in a ratio
+        error = (shares - weight @ subsets[:, 1:]).std(axis=1) / np.sqrt(REPLICATES - 1)
+    error[~(lost.sum(axis=0) < _LOST)] = np.inf
+    return -sums[:, 0], log_sum(within, 0), error
 
 
-def stages(fit: PartFit) -> Iterator[Stage]:
-    """A few ever finer rules. A grid's first is coarser than the fit's, to compare that with."""
+def _log_sums(terms: Array, subsets: Array) -> Array:
+    """log(exp(terms) @ subsets), leaving out any NaN. `terms` is overwritten."""
+    terms[np.isnan(terms)] = -np.inf
+    top = terms.max(axis=1, keepdims=True, initial=-1e300)
+    terms -= top
+    return np.log(np.exp(terms, terms) @ subsets) + top
+
+
+def stages(fit: PartFit, wide: bool = False) -> Iterator[Stage]:
+    """A few ever finer rules. A grid's first is coarser than the fit's, to compare that with.
+
+    With `wide`, Sobol rules run from well below the fit's length up to the longest.
+    """
     integrator, settled = fit.integrator, fit.integrator.settled[0].level
     family = integrator.stages.levels(settled.family, settled.refits)
     first = max([level.size for level in family].index(settled.size) - (not settled.random), 0)
-    for step, level in enumerate(family[first : first + _STAGES]):
+    shorter = [k for k in family[:first] if k.size * integrator.density.repeats >= _FIRST_POINTS]
+    levels = family[first : first + _STAGES]
+    if wide and settled.random:
+        levels = shorter[::2] + family[first:]
+    for step, level in enumerate(levels):
         depth = settled.depth * (2 if step > 1 and level.grows else 1)
         if (stage := integrator.stages.at(dataclasses.replace(level, depth=depth))) is None:
             return
@@ -51,25 +87,29 @@ def stages(fit: PartFit) -> Iterator[Stage]:
 
 
 def integrate(fit: PartFit, holdouts: Holdouts, count: int) -> tuple[Array, Array, Array]:
-    """As `_reweighted`, on rules that are fine enough, and whether each unit is still unsure."""
-    integrator, todo = fit.integrator, np.arange(count)
-    if not integrator.basins and count:
-        left_out, within, error = reweighted(fit.nodes, *holdouts(todo, fit.nodes))
+    """As `reweighted`, on rules that are fine enough, and whether each unit is still unsure."""
+
+    def on(rule: Nodes, units: Array) -> tuple[Array, Array, Array]:
+        return reweighted(rule, lambda at: holdouts(units, rule[at]), len(units))
+
+    todo = np.arange(count)
+    if not fit.integrator.basins and count:
+        left_out, within, error = on(fit.nodes, todo)
         return left_out, within, ~(error <= TOLERANCE)
-    left_out, within = np.full((2, count), np.nan)
-    for step, stage in enumerate(stages(fit)):
-        level = stage.level
-        unsure = []
-        for at in parallel.pieces(len(todo), 2**24 // len(stage.rule)):
+    (left_out, within), settled = np.full((2, count), np.nan), fit.integrator.settled[0].level
+    for step, stage in enumerate(stages(fit, wide=True) if count else ()):
+        level, error = stage.level, np.empty(len(todo))
+        for at in parallel.pieces(len(todo), _MOST_NUMBERS // min(len(stage.rule), _FEWEST_NODES)):
             some = todo[at]
-            found, within[some], error = reweighted(stage.rule, *holdouts(some, stage.rule))
+            found, within[some], error[at] = on(stage.rule, some)
             if not level.random:
-                error = np.maximum(error, np.abs(found - left_out[some]))
+                error[at] = np.maximum(error[at], np.abs(found - left_out[some]))
             left_out[some] = found
-            unsure.append(some[~(error <= TOLERANCE)])
-        todo = np.concatenate(unsure) if unsure else todo
-        if len(todo) <= (_FEW_REFITS if step > 1 else 0) or (
-            level.random and len(todo) < 2 ** (step + 1)
-        ):
+        if level.random:
+            error *= STANDARD_ERRORS[level.size >= settled.size]
+        todo = todo[~(error <= TOLERANCE)]
+        # A refit costs about as much as the fit's own rule.
+        few = 2 * level.size / settled.size - 1 if level.random else _FEW_REFITS * (step > 1)
+        if len(todo) <= max(few, 0):
             break
     return left_out, within, np.isin(np.arange(count), todo)

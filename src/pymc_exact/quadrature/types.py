@@ -197,6 +197,9 @@ class Nodes:
     def __len__(self) -> int:
         return len(self.state)
 
+    def __getitem__(self, at: slice) -> Nodes:
+        return Nodes(self.u[at], self.state[at], self.log_weight[at], self.boundary[at])
+
     @property
     def replicates(self) -> Array:
         """(nodes, replicates): the factor that turns a weight into a replicate's own."""

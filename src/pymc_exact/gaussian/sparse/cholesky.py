@@ -20,7 +20,7 @@ from pymc_exact.utils.arrays import Array
 from pymc_exact.utils.jit import compiled
 
 LONG_CALL = 6_000  # steps in one call, past which a problem is not small
-_PATIENCE = 2_000_000  # steps in all, by which compiling would have paid for itself
+_PATIENCE = 200_000  # steps in all, which take about as long as loading the compiled loop
 
 
 class Kernel:
