@@ -108,8 +108,8 @@ def integrate(fit: PartFit, holdouts: Holdouts, count: int) -> tuple[Array, Arra
         if level.random:
             error *= STANDARD_ERRORS[level.size >= settled.size]
         todo = todo[~(error <= TOLERANCE)]
-        # A refit costs about as much as the fit's own rule.
-        few = 2 * level.size / settled.size - 1 if level.random else _FEW_REFITS * (step > 1)
-        if len(todo) <= max(few, 0):
+        # A refit costs a few times as much as the fit's own rule.
+        few = level.size / settled.size / 2 if level.random else _FEW_REFITS * (step > 1)
+        if len(todo) <= few:
             break
     return left_out, within, np.isin(np.arange(count), todo)

@@ -20,6 +20,7 @@ from pymc_exact.quadrature.profiles import Basin
 from pymc_exact.quadrature.qmc import REFITS, Powers, SobolSample
 from pymc_exact.quadrature.ridges import Ridge
 from pymc_exact.quadrature.types import LogDensity, Nodes
+from pymc_exact.utils import parallel
 
 DEPTHS = (15.0, 30.0, 60.0, 120.0, 240.0)  # nats below the mode to which a grid may grow
 FINER = 0.72  # each grid's spacing over the last: about twice the nodes in two axes
@@ -98,7 +99,7 @@ class Stages:
     @cached_property
     def samples(self) -> list[SobolSample]:
         """The Sobol sequences of each basin."""
-        return [SobolSample(basin, self._powers) for basin in self.basins]
+        return parallel.run(lambda basin: SobolSample(basin, self._powers), self.basins)
 
     @cached_property
     def _ridge(self) -> Ridge:

@@ -28,6 +28,12 @@ class Mode:
     root: Array
     value: float
     settled: bool
+    shoulder: bool = False
+    """Whether it is the peak of a second moment, and not of the density."""
+
+    @cached_property
+    def _whitening(self) -> Array:
+        return np.linalg.inv(self.root).T
 
     @property
     def log_mass(self) -> float:
@@ -35,7 +41,8 @@ class Mode:
 
     def distance(self, u: Array) -> Array:
         """In sds, to each of some points."""
-        return np.linalg.norm(np.linalg.solve(self.root, (u - self.centre).T), axis=0)
+        white = (u - self.centre) @ self._whitening
+        return np.sqrt(np.vecdot(white, white))
 
 
 @dataclass(frozen=True)

@@ -177,7 +177,7 @@ class Corners:
     def log_density(self, z: Array) -> Array:
         normal = (1 - self.share) * np.exp(-(z**2 + LOG_2PI) / 2)
         even = self.share / (2 * _CORNER) * (np.abs(z) <= _CORNER)
-        return np.log(normal + even).sum(axis=1)
+        return np.log((normal + even).prod(axis=1))
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ REFITS = (2**10, 2**12, 2**14)
 _CACHED = 2048  # points of each sequence that are kept, since scrambling takes milliseconds
 _PILOT = 64  # points of each sequence by which a proposal is first judged
 _CHUNK = 2**13  # points of each sequence that are weighed at once
+_CACHE = 2**12  # points that a core's cache holds
 _GOOD_ENOUGH = 0.7  # the efficiency above which adapting would cost more than it saves
 _FAIR = 0.45  # the same, where points are costly
 _REFIT_SECONDS = 1.0
@@ -153,7 +154,8 @@ class SobolSample:
     """A basin's rules of every length, each by the best proposal that shorter ones lead to."""
 
     def __init__(self, basin: Basin, powers: Powers) -> None:
-        basin = GreedyBasin(basin.density, basin.modes, basin.which) if basin.modes[1:] else basin
+        if basin.modes[1:] and not basin.mode.shoulder:
+            basin = GreedyBasin(basin.density, basin.modes, basin.which)
         self.basin, self.density, self.powers = basin, basin.density, powers
         self.first = Sequences(basin, Proposal(TransportMap.from_profiles(basin)))
         """The one that is fitted to trials alone."""
@@ -224,12 +226,14 @@ class SobolSample:
 
 def rule(samples: list[SobolSample], length: int, refits: int) -> Nodes:
     """The first `length` values of θ in every sequence of every basin."""
-    sources, rules = [sample.sequences(refits) for sample in samples], []
-    for own in sources:
+    sources = parallel.run(lambda sample: sample.sequences(refits), samples)
+
+    def nodes(own: Sequences) -> Nodes:
         points = balanced(own.points(length), own, sources, np.ones(len(sources)))
-        nodes = points.nodes(np.arange(len(points.u)) // own.basin.density.repeats % REPLICATES)
-        rules.append(replace(nodes, series=own))
-    return Nodes.joined(rules)
+        replicate = np.arange(len(points.u)) // own.basin.density.repeats % REPLICATES
+        return replace(points.nodes(replicate), series=own)
+
+    return Nodes.joined(parallel.run(nodes, sources))
 
 
 def pilots(samples: list[SobolSample]) -> list[Nodes]:
@@ -244,7 +248,12 @@ def balanced(points: Points, own: Sequences, sources: list[Sequences], sizes: Ar
         return points
     basin = own.basin
     theta = points.u[:, : basin.density.dimension]
-    parts = np.array([source.proposal.log_density(theta) for source in sources])
+    parts = np.hstack(
+        parallel.run(
+            lambda at: np.array([source.proposal.log_density(theta[at]) for source in sources]),
+            parallel.pieces(len(theta), _CACHE),
+        )
+    )
     parts = np.where(parts < np.inf, parts, -np.inf) + np.log(sizes)[:, None]
     share = parts[basin.which] - log_sum(parts, 0)
     change = (share - points.log_share)[:, None]

@@ -67,5 +67,5 @@ def shoulders(
             apart = all(mode.distance(peak.centre[None])[0] > _APART for mode in modes + found)
             if peak.settled and apart and peak.log_mass > best.log_mass + least:
                 # Its height decides its share of the density, which must take in the plateau.
-                found.append(replace(peak, value=best.value))
+                found.append(replace(peak, value=best.value, shoulder=True))
     return found
