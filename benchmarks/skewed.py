@@ -6,14 +6,14 @@ The first families have oracles that share no code with the library. The others 
 their own solution at a tolerance of 0.004, on about six times the nodes.
 """
 
-import argparse
 import sys
+from functools import partial
 from pathlib import Path
 
 import awkward
 import idioms
 import numpy as np
-from common import table
+from errors import errors_table
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 from oracles import coefficients
@@ -46,39 +46,20 @@ FAMILIES = [
 ]
 
 
-def outcome(name, family, seed):
-    """The true error and the estimated one; NaN if the model is refused."""
-    try:
-        model, truth, evidence = family(seed)
-        posterior = pe.solve(model, progressbar=False)
-    except pe.SolveError as error:
-        print(f"{name} {seed} is refused: {error}", file=sys.stderr)
-        return np.nan, np.nan
+def true_error(posterior, truth, evidence):
     gaps = [0.0 if evidence is None else abs(posterior.log_evidence() - evidence)]
     for key, (mean, sd) in truth.items():
         found = posterior.mean(key)[key].values, posterior.std(key)[key].values
         gaps += list(np.abs(np.subtract(found, [mean, sd]) / sd)[:, np.isfinite(sd)].ravel())
-    if not max(gaps) <= TOLERANCE:
-        print(f"{name} {seed} is off by {max(gaps):.2g} sd", file=sys.stderr)
-    return max(gaps), posterior.error
+    return np.max(gaps)
 
 
-def row(name, family, seeds):
-    true, estimated = np.array([outcome(name, family, seed) for seed in seeds]).T
-    counts = np.isnan(true).sum(), (true > estimated).sum(), (true > TOLERANCE).sum()
-    return name, len(seeds), *counts, f"{np.nanmax(true):.4f}"
+def outcome(family, seed):
+    model, truth, evidence = family(seed)
+    posterior = pe.solve(model, progressbar=False)
+    return true_error(posterior, truth, evidence), posterior.error, TOLERANCE
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser()
-    parser.add_argument("--count", type=int, default=100)
-    parser.add_argument("--first", type=int, default=100)
-    parser.add_argument("-k", default="", help="only the families whose name contains this")
-    options = parser.parse_args()
-    header = "Family", "Models", "Refused", "Over `posterior.error`", "Over 0.01", "Largest error"
-    rows = (
-        row(name, family, range(options.first, options.first + options.count // rarer))
-        for name, family, rarer in FAMILIES
-        if options.k in name
-    )
-    table("Skewed posteriors", header, rows)
+    families = [(name, partial(outcome, family), rarer) for name, family, rarer in FAMILIES]
+    errors_table("Skewed posteriors", families, count=100, first=100)

@@ -17,6 +17,7 @@ from pymc_exact.gaussian.sparse.simd import LANES
 from pymc_exact.utils.arrays import EPS, LOG_2PI, Array
 
 _DISTANT = 1e8  # the size of cancelling terms past which a sum of squares is taken afresh
+_CANCELLING = 100  # unless they are within this many times the sum, so that little would be gained
 
 
 class Conditional(ABC):
@@ -134,9 +135,12 @@ class Factor(Conditional):
     @property
     def log_mass(self) -> Array:
         squares = self.squares
-        if self.squares_at and (afresh := (self._cancelled > _DISTANT) & ~self.rotated).any():
+        if self.squares_at and (afresh := self._afresh(self._cancelled) & ~self.rotated).any():
             squares = np.where(afresh, self.squares_at(self._mean), squares)
         return -self.log_peak - squares / 2
+
+    def _afresh(self, cancelled: Array) -> Array:
+        return cancelled > np.maximum(_DISTANT, _CANCELLING * self.squares)
 
     @cached_property
     def _worst(self) -> Array:
@@ -162,7 +166,7 @@ class Factor(Conditional):
         """The loss in units of EPS: in the sum of squares, or else in the mean itself."""
         if not self.squares_at:
             return cancelled
-        return np.where(cancelled > _DISTANT, np.sqrt(inflation * cancelled), cancelled)
+        return np.where(self._afresh(cancelled), np.sqrt(inflation * cancelled), cancelled)
 
     @cached_property
     def loss(self) -> Array:
