@@ -1,6 +1,6 @@
 """The tables of docs/performance.md.
 
-python benchmarks/speed.py                    all of them, in about 40 minutes
+python benchmarks/speed.py                    all of them, in about an hour
 python benchmarks/speed.py nutpie -k hier     one table, and only some of its rows
 """
 
