@@ -57,9 +57,9 @@ class Precision:
 
     def products(self, table: Array) -> Array:
         """The products of coefficients that Q is linear in: (products, nodes)."""
-        products = table[self.weight]
-        products *= table[self.a]
-        products *= table[self.b]
+        products = table.take(self.weight, axis=0)  # quicker than indexing, for short rows
+        products *= table.take(self.a, axis=0)
+        products *= table.take(self.b, axis=0)
         return products
 
     def __call__(self, table: Array) -> tuple[Array, Array]:

@@ -164,5 +164,6 @@ def filled(runs: Sequence[Run], sources: Iterable[Array], size: int, count: int)
         if run.kind == "source":
             table[run.start : run.stop] = next(results).reshape(count, run.stop - run.start).T
         else:
-            table[run.start : run.stop] = DERIVED[run.kind](*(table[o] for o in run.operands))
+            operands = (table.take(numbers, axis=0) for numbers in run.operands)
+            table[run.start : run.stop] = DERIVED[run.kind](*operands)
     return table

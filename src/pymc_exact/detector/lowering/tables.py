@@ -174,7 +174,7 @@ class CompiledTable:
 
     def _filled(self, sources: list[Array], count: int) -> Array:
         table = filled(self.runs, sources, self.size, count)
-        return table if self.places is None else table[self.places]
+        return table if self.places is None else table.take(self.places, axis=0)
 
     def __call__(self, points: Array) -> Array:
         return self._filled(self.program({"": points}, len(points)), len(points))
